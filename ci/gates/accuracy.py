@@ -1,5 +1,6 @@
 """The accuracy gate: every shared case against float64, on a backend picked by name."""
 
+import argparse
 import math
 import sys
 from collections import defaultdict
@@ -84,6 +85,28 @@ def print_results(results: Sequence[Result]) -> None:
             )
 
 
+def run_and_report(
+    gate: str,
+    options: argparse.Namespace,
+    cases: Sequence[Case],
+    targets: Sequence[Target],
+    complete: bool,
+) -> bool:
+    results = list(run_cases(cases, targets))
+    print_results(results)
+    if options.report:
+        write_report(
+            options.report,
+            gate,
+            options.wheel,
+            passed(results),
+            [asdict(result) for result in results],
+            complete=complete,
+            evidence={target.name: target.evidence for target in targets},
+        )
+    return passed(results)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = gate_parser(__doc__)
     parser.add_argument("--quick", action="store_true", help="leave out the large cases")
@@ -99,19 +122,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         ]
         if not cases:
             raise GateError(f"no case matches {options.only!r}")
-        results = list(run_cases(cases, targets))
-        print_results(results)
-        if options.report:
-            write_report(
-                options.report,
-                "accuracy",
-                options.wheel,
-                passed(results),
-                [asdict(result) for result in results],
-                complete=len(cases) == len(known),
-                evidence={target.name: target.evidence for target in targets},
-            )
-        return passed(results)
+        return run_and_report("accuracy", options, cases, targets, len(cases) == len(known))
 
     return run_gate(options, gate)
 

@@ -6,7 +6,7 @@ in, so the host code comes from the object files that the library was linked fro
 
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -16,11 +16,11 @@ from prefillkit.ops.runtime.plugins import find_plugin
 from tests.emulators.cuda import A100, H100, EmulatedGpu, Mode
 
 from ..variants import variant_named
-from .accuracy import passed, print_results, run_cases
+from .accuracy import run_and_report
 from .cases import all_cases
 from .command import gate_parser, run_gate
 from .cuda.build import CudaBuild
-from .report import GateError, write_report
+from .report import GateError
 from .targets import Target
 
 #: One chip for each PTX target.
@@ -76,19 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         cpu = torch.device("cpu")
         targets = [Target(f"cuda:sm_{gpu.chip.architecture}", gpu, cpu, "emulated") for gpu in gpus]
         cases = [case for case in all_cases() if not case.large and case.cost <= _MOST_COST]
-        results = list(run_cases(cases, targets))
-        print_results(results)
-        if options.report:
-            write_report(
-                options.report,
-                "emulated",
-                options.wheel,
-                passed(results),
-                [asdict(result) for result in results],
-                complete=True,
-                evidence={target.name: target.evidence for target in targets},
-            )
-        return passed(results)
+        return run_and_report("emulated", options, cases, targets, complete=True)
 
     return run_gate(options, gate)
 

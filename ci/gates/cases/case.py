@@ -55,8 +55,8 @@ def features(dtype: torch.dtype, *head_sizes: int) -> frozenset[Feature]:
     return frozenset(feature for feature, is_needed in needed.items() if is_needed)
 
 
-def bounds(lengths: Sequence[int], device: torch.device | None = None) -> Tensor:
-    return torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device=device)
+def bounds(lengths: Sequence[int]) -> Tensor:
+    return torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32)
 
 
 def on_device(options: dict[str, Any], device: torch.device) -> dict[str, Any]:
