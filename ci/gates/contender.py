@@ -7,16 +7,13 @@ of input is "time", "move" or a workload's name, and gets a line in reply.
 import ctypes
 import hashlib
 import importlib
-import os
 import sys
-import time
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-_THREADS = 2
 #: A call is repeated until it is this long.
 _LEAST_SECONDS = 0.002
 
@@ -37,32 +34,22 @@ def _move(workload: Any) -> None:
     workload.run()
 
 
-def _seconds(workload: Any, repeats: int, device: torch.device) -> float:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        workload.run()
-    synchronize()
-    return (time.perf_counter() - start) / repeats
-
-
 def main(device_type: str, workload_folder: str) -> None:
     # Under a name of its own, so that its `import prefillkit` finds this side's.
     package = sys.modules["shared"] = ModuleType("shared")
     package.__path__ = [workload_folder]
-    importlib.import_module("shared.timing").warm_heap()
+    timing = importlib.import_module("shared.timing")
+    timing.set_up_gate()
     workloads = importlib.import_module("shared.workloads")
-    torch.set_num_threads(min(_THREADS, len(os.sched_getaffinity(0))))
     device = torch.device(device_type)
-    workload = None
+    workload: Any = None
     for request in map(str.strip, sys.stdin):
         answer = ""
         if request == "time":
             # The first call also refills the caches, and waits out the other side's threads.
-            first = _seconds(workload, 1, device)
+            first = timing.seconds_per_call(workload.run, 1, device)
             repeats = max(1, round(_LEAST_SECONDS / first))
-            answer = str(min(first, _seconds(workload, repeats, device)))
+            answer = str(min(first, timing.seconds_per_call(workload.run, repeats, device)))
         elif request == "move":
             _move(workload)
         else:

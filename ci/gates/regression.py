@@ -53,10 +53,13 @@ def _contender(wheel: Path, device_type: str) -> Iterator[_Contender]:
                 archive.extractall(folder)
         except (OSError, zipfile.BadZipFile) as error:
             raise GateError(f"cannot read the wheel {wheel}: {error}") from error
-        script = Path(__file__).with_name("contender.py")
-        command = [sys.executable, str(script), device_type, str(Path(workloads.__file__).parent)]
+        # As a script it would import from this folder, whose `cuda` hides NVIDIA's from torch.
+        command = [sys.executable, "-m", f"{__package__}.contender", device_type]
+        command.append(str(Path(workloads.__file__).parent))
         env, pipe = os.environ | {"PYTHONPATH": folder}, subprocess.PIPE
-        with subprocess.Popen(command, bufsize=0, stdin=pipe, stdout=pipe, env=env) as process:
+        with subprocess.Popen(
+            command, bufsize=0, stdin=pipe, stdout=pipe, env=env, cwd=Path(__file__).parents[2]
+        ) as process:
             yield _Contender(wheel, process)
 
 
@@ -94,6 +97,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     def gate(targets: list[Target]) -> bool:
         target, previous = targets[0], options.previous
         if previous:
+            # With another project's wheel, both sides would run the installed one.
+            if previous.name.split("-")[0] != (project := options.wheel.name.split("-")[0]):
+                raise GateError(f"--previous is {previous}, expected a wheel of {project}")
             no_fp8 = Feature.FP8 in MAY_REFUSE[target.backend.name]
             names = [n for n in workloads.HEADLINE if not (no_fp8 and n.startswith("quant/"))]
             print(f"Against {previous.name}:", flush=True)

@@ -1,6 +1,5 @@
 """The speed gate: each workload's share of the machine's limit, against a committed floor."""
 
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -13,7 +12,7 @@ from rich.table import Table
 
 from prefillkit.bench import workloads
 from prefillkit.bench.measure import Measurement, measure
-from prefillkit.bench.timing import warm_heap
+from prefillkit.bench.timing import set_up_gate, time_in_turns
 
 from .cases import Feature
 from .command import gate_parser, run_gate
@@ -21,8 +20,6 @@ from .floors import FLOORS, Floors
 from .report import GateError, write_report
 from .targets import MAY_REFUSE, Target
 
-#: The floors were set on this many threads; more would scale a copy and a kernel differently.
-_THREADS = 2
 _ROUNDS = 9
 #: A burst of other work can spoil one measurement, but it cannot make a slow kernel fast.
 _ATTEMPTS = 3
@@ -36,11 +33,13 @@ class Result(Measurement):
     passed: bool
 
 
-def judge(name: str, workload: workloads.Workload, target: Target, floors: Floors) -> Result:
+def judge(
+    name: str, workload: workloads.Workload, plain_seconds: float, target: Target, floors: Floors
+) -> Result:
     floor = floors.find(target.name, name)
     for _ in range(_ATTEMPTS):
         with target.running():
-            measured = measure(name, workload, target.device, _ROUNDS)
+            measured = measure(name, workload, target.device, _ROUNDS, plain_seconds)
         if floor is None or measured.share_of_limit >= floor.share:
             break
     return Result(
@@ -85,8 +84,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         results = []
         for name in names:
             print(f"speed: {name}", file=sys.stderr, flush=True)
-            workload = workloads.build(name, targets[0].device)
-            results += [judge(name, workload, target, floors) for target in targets]
+            device = targets[0].device
+            workload = workloads.build(name, device)
+            # Once for all levels and attempts: it is slow, and only reported.
+            plain = time_in_turns({"plain": workload.plain}, 1, device).median("plain")
+            results += [judge(name, workload, plain, target, floors) for target in targets]
         print_results(results)
         passed = all(result.passed for result in results)
         if options.report:
@@ -106,6 +108,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    warm_heap()
-    torch.set_num_threads(min(_THREADS, len(os.sched_getaffinity(0))))
+    set_up_gate()
     sys.exit(main())

@@ -18,17 +18,26 @@ class Measurement:
     share_of_limit: float
 
 
-def measure(name: str, workload: Workload, device: torch.device, rounds: int) -> Measurement:
+def measure(
+    name: str,
+    workload: Workload,
+    device: torch.device,
+    rounds: int,
+    plain_seconds: float | None = None,
+) -> Measurement:
+    """Plain torch is timed too, unless its time is given."""
     limit = workload.limit()
     close = time_in_turns({"ours": workload.run, "limit": limit.call}, rounds, device)
-    # Apart, because plain torch is slow and its temporaries would sweep the caches for the others.
-    far = time_in_turns(
-        {"ours": workload.run, "plain": workload.plain}, max(1, rounds // 6), device
-    )
+    if plain_seconds is None:
+        # Apart, because plain torch is slow and its temporaries would sweep the others' caches.
+        calls = {"ours": workload.run, "plain": workload.plain}
+        speedup = time_in_turns(calls, max(1, rounds // 6), device).ratio("plain", to="ours")
+    else:
+        speedup = plain_seconds / close.median("ours")
     return Measurement(
         name,
         close.median("ours") * 1e3,
-        far.ratio("plain", to="ours"),
+        speedup,
         limit.name,
         close.ratio("limit", to="ours") * limit.factor,
     )

@@ -1,6 +1,7 @@
 """Timing contenders in turns, so that a busy machine slows them all alike."""
 
 import ctypes
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +13,8 @@ Call = Callable[[], object]
 
 #: Each turn repeats a call until it has run this long, so that short calls are resolved too.
 _TURN_SECONDS = 0.01
+#: The floors were set on this many threads; more would scale a copy and a kernel differently.
+_GATE_THREADS = 2
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -20,6 +23,12 @@ def warm_heap() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def set_up_gate() -> None:
+    """The heap and the threads with which a gate takes its times."""
+    warm_heap()
+    torch.set_num_threads(min(_GATE_THREADS, len(os.sched_getaffinity(0))))
 
 
 @dataclass(frozen=True)
@@ -36,7 +45,7 @@ class Timings:
         return statistics.median(a / b for a, b in pairs)
 
 
-def _seconds(call: Call, repeats: int, device: torch.device) -> float:
+def seconds_per_call(call: Call, repeats: int, device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
@@ -50,10 +59,10 @@ def time_in_turns(calls: Mapping[str, Call], rounds: int, device: torch.device) 
     repeats = {}
     for name, call in calls.items():
         call()
-        repeats[name] = max(1, round(_TURN_SECONDS / _seconds(call, 1, device)))
+        repeats[name] = max(1, round(_TURN_SECONDS / seconds_per_call(call, 1, device)))
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for round_number in range(rounds):
         # Each call finds the caches as its predecessor left them, so the order alternates.
         for name in reversed(list(calls)) if round_number % 2 else calls:
-            samples[name].append(_seconds(calls[name], repeats[name], device))
+            samples[name].append(seconds_per_call(calls[name], repeats[name], device))
     return Timings(samples)

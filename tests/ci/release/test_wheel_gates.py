@@ -1,6 +1,7 @@
 """The regression and install gates, and how a gate is run."""
 
 import random
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -14,15 +15,23 @@ from ci.gates.report import GateError, read_report
 from ci.release.clean_room import CleanRoom
 from ci.release.gating import run_gate
 from ci.release.steps import ReleaseError
+from prefillkit.bench import timing
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.cpu import CpuBackend
 from tests.ci.release.stand_ins import library, make_wheel
 
 #: Stands in for the workloads and for the clock, so that no time is measured.
 WORKLOADS = """
+import sys
 import time
+from importlib.machinery import PathFinder
 import torch
+
+# An editable install's hook would come before PYTHONPATH. The gate itself refuses such an install.
+sys.meta_path.insert(0, PathFinder)
 import prefillkit
+
+assert not any(folder.endswith("gates") for folder in sys.path), "it would hide torch's `cuda`"
 
 clock = [0.0]
 time.perf_counter = lambda: clock[0]
@@ -81,7 +90,7 @@ def test_each_side_runs_its_own_wheel(tmp_path, monkeypatch):
         return make_wheel(tmp_path, version=version, files=files).path
 
     (tmp_path / "workloads.py").write_text(WORKLOADS)
-    (tmp_path / "timing.py").write_text("def warm_heap(): pass")
+    shutil.copy(timing.__file__, tmp_path)
     monkeypatch.setattr(regression.workloads, "__file__", str(tmp_path / "workloads.py"))
     monkeypatch.setattr(regression, "_SITTINGS", 1)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
@@ -100,6 +109,14 @@ def test_without_a_previous_release_both_are_not_applicable(tmp_path, monkeypatc
     assert regression.main([f"--wheel={wheel.path}", f"--report={tmp_path / 'report'}"]) == 0
     assert capsys.readouterr().out.count("not applicable") == 2
     assert read_report(tmp_path / "report")["same_results"] == "not applicable"
+
+
+def test_another_projects_wheel_is_no_previous_release(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("ci.gates.command.require_installed", lambda wheel: None)
+    monkeypatch.setattr(regression, "compare", lambda *arguments: [])
+    core, plugin = make_wheel(tmp_path), make_wheel(tmp_path, "cu13", "0.1.0")
+    assert regression.main([f"--wheel={core.path}", f"--previous={plugin.path}"]) == 2
+    assert "expected a wheel of prefillkit\n" in capsys.readouterr().err
 
 
 def test_the_install_gate_needs_an_error_from_the_library(tmp_path):
