@@ -19,13 +19,13 @@ def gate_parser(description: str | None) -> argparse.ArgumentParser:
 
 def run_gate(options: argparse.Namespace, gate: Callable[[list[Target]], bool]) -> int:
     """The exit status: 0 passed, 1 failed, 2 could not run."""
-    if options.report:
-        # An earlier pass must not outlive a run that crashes.
-        options.report.unlink(missing_ok=True)
     try:
+        if options.report:
+            # An earlier pass must not outlive a run that crashes.
+            options.report.unlink(missing_ok=True)
         if options.wheel:
             require_installed(options.wheel)
         return 0 if gate(targets_named(options.backend)) else 1
-    except GateError as error:
+    except (GateError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

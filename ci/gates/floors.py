@@ -1,6 +1,7 @@
 """The committed speed floors."""
 
 from dataclasses import dataclass
+from math import inf
 from pathlib import Path
 
 from ..toml import read_toml
@@ -8,6 +9,7 @@ from .report import GateError
 
 FLOORS = Path(__file__).with_name("floors.toml")
 _VERSION = 1
+_OPERATORS = ("delta", "update", "conv", "quant")
 
 
 @dataclass(frozen=True)
@@ -23,21 +25,27 @@ class Floors:
             self._targets = read_toml(path)
         except ValueError as error:
             raise GateError(error) from error
-        self._path = path
         if (version := self._targets.pop("version", None)) != _VERSION:
             raise GateError(f"{path} has version {version!r}, expected {_VERSION}")
         for target, entries in self._targets.items():
             if not isinstance(entries, dict):
                 raise GateError(f"{path}: {target} is {entries!r}, expected a table of floors")
+            for key, value in entries.items():
+                self._check(f"{path}: {target}.{key}", key, value)
+
+    def _check(self, label: str, key: str, value: object) -> None:
+        if key == "same_as":
+            if not isinstance(value, str) or value not in self._targets:
+                raise GateError(f"{label} is {value!r}, expected one of {', '.join(self._targets)}")
+        elif key not in _OPERATORS:
+            raise GateError(f"{label} is unknown, expected same_as or {', '.join(_OPERATORS)}")
+        elif isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < inf:
+            raise GateError(f"{label} is {value!r}, expected a number above 0, such as 0.25")
 
     def find(self, target: str, workload: str) -> Floor | None:
-        source = str(self._targets.get(target, {}).get("same_as", target))
+        """The target's own floor, or else that of the target which it is the `same_as`."""
         operator = workload.partition("/")[0]
-        share = self._targets.get(source, {}).get(operator)
-        if share is None:
-            return None
-        if type(share) not in (int, float) or not share > 0:
-            raise GateError(
-                f"{self._path}: {source}.{operator} is {share!r}, expected a number above 0"
-            )
-        return Floor(share, source)
+        for source in (target, self._targets.get(target, {}).get("same_as")):
+            if share := self._targets.get(source, {}).get(operator):
+                return Floor(share, source)
+        return None

@@ -11,7 +11,7 @@ import torch
 
 import prefillkit
 from ci.gates import accuracy, command, report, speed
-from ci.gates.floors import Floors
+from ci.gates.floors import Floor, Floors
 from ci.gates.targets import Target
 from prefillkit.bench import workloads
 from prefillkit.ops.runtime.cpu import CpuBackend
@@ -77,6 +77,11 @@ def test_a_gate_that_cannot_run_leaves_no_old_pass(arguments, tmp_path):
     assert not stale.exists()
 
 
+def test_a_report_that_cannot_be_written_is_no_verdict(tmp_path, capsys):
+    assert accuracy.main(["--report", str(tmp_path)]) == 2
+    assert str(tmp_path) in capsys.readouterr().err
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Every timed turn takes 10 ms, plus what a planted fault adds, so nothing here is timed."""
@@ -100,6 +105,21 @@ def test_a_slow_kernel_is_stopped(clock, plant, tmp_path):
     assert result["share_of_limit"] == pytest.approx(0.01 / 1.01)
 
 
+def test_plain_torch_is_timed_once_for_all_levels_and_attempts(clock, monkeypatch, tmp_path):
+    def wait(seconds):
+        clock[0] += seconds
+
+    plain_calls, cpu = [], torch.device("cpu")
+    slow = [Target("cpu:portable", Faulty(lambda _, s=s: wait(s)), cpu) for s in (0.99, 1.99)]
+    monkeypatch.setattr(command, "targets_named", lambda _: slow)
+    monkeypatch.setattr(workloads.Convolution, "plain", lambda _: plain_calls.append(wait(7.99)))
+    assert speed.main(["--report", str(tmp_path / "report.json")]) == 1
+    results = report.read_report(tmp_path / "report.json")["results"]
+    assert [result["speedup"] for result in results] == pytest.approx([8, 4])
+    # To warm up, to choose the repeats, and to be timed.
+    assert len(plain_calls) == 3
+
+
 def test_a_missing_floor_fails(clock, tmp_path, capsys):
     floors = tmp_path / "floors.toml"
     floors.write_text('version = 1\n["cpu:portable"]\ndelta = 0.1\n')
@@ -107,8 +127,24 @@ def test_a_missing_floor_fails(clock, tmp_path, capsys):
     assert "missing" in capsys.readouterr().out
 
 
+def test_a_targets_own_floor_comes_before_a_borrowed_one(tmp_path):
+    path = tmp_path / "floors.toml"
+    path.write_text('version = 1\n[a]\nconv = 0.1\ndelta = 0.2\n[b]\nsame_as = "a"\nconv = 0.5')
+    assert Floors(path).find("b", "conv/any") == Floor(0.5, "b")
+    assert Floors(path).find("b", "delta/any") == Floor(0.2, "a")
+
+
+BAD_ENTRIES = ("conv = 0", "conv = nan", 'quant = "5%"', "cnov = 0.5", 'same_as = "cpu"')
+
+
 @pytest.mark.parametrize(
-    "text", ["version = 2", "version = 1\ncuda = 1", "version = 1\n[cuda]\nconv = 0", "["]
+    "text",
+    [
+        "version = 2",
+        "version = 1\ncuda = 1",
+        "[",
+        *(f"version = 1\n[cuda]\n{entry}" for entry in BAD_ENTRIES),
+    ],
 )
 def test_bad_floors_are_refused(text, tmp_path):
     (tmp_path / "floors.toml").write_text(text)
