@@ -1,14 +1,27 @@
 """Reading ci/variants.toml."""
 
 import platform
-from dataclasses import dataclass
+import re
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from .toml import read_toml
 
 _MATRIX = Path(__file__).with_suffix(".toml")
 _FORMAT = 1
+_SECTIONS = ("machines", "supported", "variants")
+_TYPE_NAMES: dict[object, str] = {
+    str: "text in quotes",
+    int: "a whole number",
+    tuple[str, ...]: "a list of texts in quotes",
+}
+#: The names by which the core knows each backend's wheels, and the facts that their builds need.
+_BACKENDS = {
+    "cpu": ("cpu", ()),
+    "cuda": ("cu[0-9]+", ("toolkit", "conda", "architectures")),
+    "ascend": ("cann[0-9]+", ("toolkit",)),
+}
 
 
 @dataclass(frozen=True)
@@ -54,26 +67,72 @@ class Supported:
     torch: str
 
 
-def _section(name: str) -> dict[str, dict[str, Any]]:
+_Entry = TypeVar("_Entry", Variant, Machine, Supported)
+
+
+def _fact(label: str, expected: object, fact: object) -> Any:
+    """Strict, because 3.10 without quotes is 3.1, and a text in place of a list is its letters."""
+    if isinstance(fact, list):
+        if expected == tuple[str, ...] and all(isinstance(each, str) for each in fact):
+            return tuple(fact)
+    elif type(fact) is expected:
+        return fact
+    raise ValueError(f"{label} is {fact!r}, expected {_TYPE_NAMES[expected]}")
+
+
+def _entry(kind: type[_Entry], label: str, name: str, facts: object) -> _Entry:
+    if not isinstance(facts, dict):
+        raise ValueError(f"{label} is {facts!r}, expected a table")
+    known = {field.name: field for field in fields(kind)[1:]}
+    if unknown := [key for key in facts if key not in known]:
+        raise ValueError(f"{label} has {unknown[0]!r}, expected only {', '.join(known)}")
+    if lacking := [k for k, field in known.items() if field.default is MISSING and k not in facts]:
+        raise ValueError(f"{label} lacks {', '.join(lacking)}")
+    return kind(name, **{k: _fact(f"{label}.{k}", known[k].type, v) for k, v in facts.items()})
+
+
+def _section(section: str, kind: type[_Entry]) -> dict[str, _Entry]:
     matrix = read_toml(_MATRIX)
-    if matrix["format"] != _FORMAT:
-        raise ValueError(f"{_MATRIX} has format {matrix['format']}, expected {_FORMAT}")
+    if (found := matrix.pop("format", None)) != _FORMAT:
+        raise ValueError(f"{_MATRIX} has format {found!r}, expected {_FORMAT}")
+    if unknown := [key for key in matrix if key not in _SECTIONS]:
+        raise ValueError(f"{_MATRIX} has {unknown[0]!r}, expected only {', '.join(_SECTIONS)}")
+    entries = matrix.get(section)
+    if not entries or not isinstance(entries, dict):
+        raise ValueError(f"{_MATRIX} has no entries under [{section}]")
     return {
-        entry: {key: tuple(fact) if isinstance(fact, list) else fact for key, fact in facts.items()}
-        for entry, facts in matrix[name].items()
+        name: _entry(kind, f"{_MATRIX}: {section}.{name}", name, facts)
+        for name, facts in entries.items()
     }
 
 
+def _require_buildable(variant: Variant) -> None:
+    label, backend = f"{_MATRIX}: variants.{variant.name}", variant.backend
+    if backend not in _BACKENDS:
+        raise ValueError(f"{label}.backend is {backend!r}, expected one of {', '.join(_BACKENDS)}")
+    pattern, needed = _BACKENDS[backend]
+    if not re.fullmatch(pattern, variant.name):
+        raise ValueError(f"{label} has the backend {backend}, expected a name like {pattern}")
+    if lacking := [key for key in needed if not getattr(variant, key)]:
+        raise ValueError(f"{label} lacks {', '.join(lacking)}")
+    # Every plugin embeds its vendor's code, and the SBOM takes that licence from here.
+    if variant.is_plugin and not re.fullmatch(r"[\w.+-]+ AND [ -~]+", variant.license):
+        raise ValueError(f"{label}.license is {variant.license!r}, expected ours AND the vendor's")
+
+
 def all_variants() -> dict[str, Variant]:
-    return {name: Variant(name, **facts) for name, facts in _section("variants").items()}
+    variants = _section("variants", Variant)
+    for variant in variants.values():
+        _require_buildable(variant)
+    return variants
 
 
 def all_machines() -> dict[str, Machine]:
-    return {name: Machine(name, **facts) for name, facts in _section("machines").items()}
+    return _section("machines", Machine)
 
 
 def supported_ends() -> list[Supported]:
-    return [Supported(name, **facts) for name, facts in _section("supported").items()]
+    return list(_section("supported", Supported).values())
 
 
 def variant_named(name: str) -> Variant:
