@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
@@ -55,11 +55,13 @@ class Index:
     #: Its section of ~/.pypirc, which can hold its credentials.
     name: str | None = None
     embedded: bool = False
+    #: Whether `simple_url` is only the usual place beside `upload_url`.
+    guessed: bool = False
 
     @classmethod
     def at(cls, url: str, simple_url: str | None = None, *, embedded: bool = False) -> "Index":
-        checked_url(url)
-        return cls(url, checked_url(simple_url or _usual_simple_url(url)), embedded=embedded)
+        usual = _usual_simple_url(checked_url(url))
+        return cls(url, checked_url(simple_url or usual), embedded=embedded, guessed=not simple_url)
 
     @classmethod
     def named(cls, name: str, simple_url: str | None = None) -> "Index":
@@ -69,8 +71,9 @@ class Index:
             url = str(get_repository_from_config(DEFAULT_CONFIG_FILE, name)["repository"])
         except TwineException as error:
             raise ReleaseError(error) from error
-        index = cls.at(url, simple_url)
-        return cls(index.upload_url, index.simple_url, name)
+        except KeyError as error:
+            raise ReleaseError(f"[{name}] in {DEFAULT_CONFIG_FILE} has no repository") from error
+        return replace(cls.at(url, simple_url), name=name)
 
     def _login(self) -> tuple[str, str]:
         # The embedded index checks no password, so the user's own never goes there.
@@ -101,11 +104,20 @@ class Index:
             except (OSError, ValueError) as error:
                 raise ReleaseError(f"cannot read {url}: {error}") from error
 
+    def _require_simple_api(self, session: requests.Session) -> None:
+        """A wrong address lacks every project too, and would hide the previous release."""
+        # Streamed, so that the list of all projects is not downloaded.
+        with session.get(self.simple_url, stream=True, timeout=_TIMEOUT_SECONDS) as response:
+            if response.status_code == HTTPStatus.NOT_FOUND:
+                raise ReleaseError(f"no index answers at {self.simple_url}; give --index-url")
+
     def listing(self, project: str) -> dict[str, DistributionPackage]:
         def question(client: PyPISimple) -> dict[str, DistributionPackage]:
             try:
                 page = client.get_project_page(project, timeout=_TIMEOUT_SECONDS)
             except NoSuchProjectError:
+                if self.guessed:
+                    self._require_simple_api(client.s)
                 return {}
             return {package.filename: package for package in page.packages}
 
@@ -119,13 +131,15 @@ class Index:
         )
         return path
 
+    def sha256(self, package: DistributionPackage) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            return package.digests.get("sha256") or sha256(self.download(package, Path(folder)))
+
     def _holds(self, path: Path) -> bool:
         package = self.listing(path.name.split("-")[0]).get(path.name)
         if package is None:
             return False
-        with tempfile.TemporaryDirectory() as folder:
-            theirs = package.digests.get("sha256") or sha256(self.download(package, Path(folder)))
-        if theirs != sha256(path):
+        if self.sha256(package) != sha256(path):
             raise ReleaseError(
                 f"{self.simple_url} already has a {path.name} with other bytes. "
                 "Publish the files of the first attempt, or raise the version."

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import Version
+from pypi_simple import DistributionPackage
 
 from .index import Index
 from .wheel import Wheel
@@ -24,9 +25,10 @@ def _newest_before(wheel: Wheel, names: Iterable[str]) -> str | None:
     return max(earlier)[1] if earlier else None
 
 
-def previous_name(wheel: Wheel, index: Index) -> str | None:
+def previous_on(index: Index, wheel: Wheel) -> DistributionPackage | None:
     listing = index.listing(wheel.variant.project)
-    return _newest_before(wheel, (name for name, each in listing.items() if not each.is_yanked))
+    name = _newest_before(wheel, (name for name, each in listing.items() if not each.is_yanked))
+    return listing[name] if name else None
 
 
 def fetch_previous(wheel: Wheel, place: Index | Path | None, folder: Path) -> Path | None:
@@ -34,6 +36,6 @@ def fetch_previous(wheel: Wheel, place: Index | Path | None, folder: Path) -> Pa
     if isinstance(place, Path):
         name = _newest_before(wheel, (path.name for path in place.iterdir()))
         return place / name if name else None
-    if place and (name := previous_name(wheel, place)):
-        return place.download(place.listing(wheel.variant.project)[name], folder)
+    if place and (package := previous_on(place, wheel)):
+        return place.download(package, folder)
     return None

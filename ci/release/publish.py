@@ -8,7 +8,7 @@ from pathlib import Path
 from ..gates.report import sha256
 from .evidence import Gated, gated
 from .index import Index
-from .previous import previous_name
+from .previous import previous_on
 from .source import Source
 from .steps import ReleaseError, credentials, run
 from .wheel import Wheel
@@ -58,11 +58,13 @@ class Release:
             name = each.wheel.path.name
             if each.reports["audit"]["commit"] != self.source.commit:
                 raise ReleaseError(f"{name} was not built from this commit; build it again")
-            previous = previous_name(each.wheel, index) if each.evidence == "hardware" else None
-            if previous and each.reports["regression"]["previous"] != previous:
+            previous = previous_on(index, each.wheel) if each.evidence == "hardware" else None
+            # By its bytes, because a folder given to --previous can hold another build.
+            timed_against = each.reports.get("regression", {}).get("previous_sha256")
+            if previous and timed_against != index.sha256(previous):
                 raise ReleaseError(
-                    f"{name} was not timed against {previous}, the index's previous release. "
-                    "Gate it again, naming that index."
+                    f"{name} was not timed against {previous.filename} as the index holds it, "
+                    "which is the previous release. Gate it again, naming that index."
                 )
 
 

@@ -16,6 +16,8 @@ ROOT = Path(__file__).parents[2]
 BUILD_REQUIREMENTS = ROOT / "docker" / "requirements.txt"
 #: 1980, the earliest time that a zip file holds. It dates the files of a tree without git.
 _EARLIEST_EPOCH = 315532800
+#: The user's own git settings can hide files, which the sdist would take all the same.
+_STATUS = "git -c core.excludesFile=/dev/null status --porcelain --untracked-files=normal"
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Source:
         if not (root / ".git").exists() or not shutil.which("git"):
             return cls(root, version)
         commit, epoch = run("git", "log", "-1", "--format=%H %ct", cwd=root).split()[-2:]
-        changed = run("git", "status", "--porcelain", cwd=root)
+        changed = run(*_STATUS.split(), cwd=root)
         tags = run("git", "tag", "--points-at=HEAD", cwd=root).split()
         return cls(root, version, None if changed else commit, tuple(tags), int(epoch))
 
@@ -53,7 +55,7 @@ class Source:
     def require_releasable(self) -> None:
         """What a real index asks of the checkout."""
         if self.commit is None:
-            raise ReleaseError("the files here are not a git commit's; see `git status`")
+            raise ReleaseError(f"the files here are not a git commit's; see `{_STATUS}`")
         if f"v{self.version}" not in self.tags:
             raise ReleaseError(
                 f"the version is {self.version}, but this commit's tags are "

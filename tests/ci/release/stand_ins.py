@@ -132,11 +132,13 @@ class _Handler(BaseHTTPRequestHandler):
         return login
 
     def do_GET(self):
-        index, (kind, name) = self.server, self.path.strip("/").split("/")
+        index, (kind, _, name) = self.server, self.path.strip("/").partition("/")
         if not self._login() and index.private:
             return self._reply(401)
         if kind == "files":
             return self._reply(200, index.files[name])
+        if kind != "simple" or not name:
+            return self._reply(200 if kind == "simple" else 404)
         links = ""
         for file, content in index.files.items():
             if file.startswith(name.replace("-", "_") + "-"):

@@ -12,7 +12,7 @@ from ci.release.command import run_session
 from ci.release.evidence import gated
 from ci.release.index import Index
 from ci.release.previous import fetch_previous
-from ci.release.publish import upload
+from ci.release.publish import Release, upload
 from ci.release.source import Source
 from ci.release.steps import ReleaseError, run
 from tests.ci.release.stand_ins import VERSION, make_sdist, make_wheel, report
@@ -67,7 +67,7 @@ def test_a_real_index_needs_the_tag_the_changelog_and_the_commit(pipeline, gated
     gated_wheel("cpu")
     refused("tags are none, expected v0.2.0", tags=())
     refused("tags are v0.2.1, expected v0.2.0", tags=("v0.2.1",))
-    refused("git status", commit=None)
+    refused("not a git commit's", commit=None)
     refused("not built from this commit", commit="def456")
     for text in ("## 0.2.0\n\n## 0.1.0\n- First.", "## 0.2.0rc1\n- Soon.", "## 0.2.0.post1\n- A."):
         (pipeline.source.root / "CHANGELOG.md").write_text(text)
@@ -163,6 +163,26 @@ def test_the_previous_release_is_the_newest_earlier_one(tmp_path, gated_wheel, r
     refused(f"not timed against {expected.path.name}")
 
 
+@pytest.mark.parametrize("gives_hashes", [True, False])
+def test_the_previous_release_is_known_by_its_bytes(
+    tmp_path, pipeline, gated_wheel, server, gives_hashes
+):
+    wheel, old = gated_wheel("cpu"), make_wheel(tmp_path, version="0.1.0").path
+    report(wheel, "regression", previous=old.name, previous_sha256=sha256(old))
+    release = Release.of(pipeline.source, pipeline.sdist, [wheel])
+    server.gives_hashes, server.files[old.name] = gives_hashes, old.read_bytes()
+    release.require_fit_for(Index.at(server.url), allow_no_hardware=False)
+    server.files[old.name] = b"another build"
+    with pytest.raises(ReleaseError, match="not timed against"):
+        release.require_fit_for(Index.at(server.url), allow_no_hardware=False)
+
+
+def test_a_wrong_guess_of_the_listing_is_not_taken_for_an_empty_index(server):
+    with pytest.raises(ReleaseError, match="/upload/simple/; give --index-url"):
+        Index.at(server.url + "upload").listing("prefillkit")
+    assert Index.at(server.url + "upload", server.url + "simple/").listing("prefillkit") == {}
+
+
 def test_credentials_are_read_out_only_to_the_index_that_asks(server):
     Index.at(server.url).listing("prefillkit")
     assert server.logins == {""}
@@ -198,12 +218,15 @@ def test_an_attestation_travels_with_its_file(gated_wheel, server):
 def test_an_index_is_found_by_name_and_its_listing_beside_it(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".pypirc").write_text(
-        "[distutils]\nindex-servers = ours\n[ours]\nrepository = https://upload.a.test/legacy/\n"
+        "[distutils]\nindex-servers = ours half\n[half]\nusername = me\n"
+        "[ours]\nrepository = https://upload.a.test/legacy/\n"
     )
     assert Index.named("ours").simple_url == "https://a.test/simple/"
     assert Index.at("https://a.test/team").simple_url == "https://a.test/team/simple/"
     with pytest.raises(ReleaseError, match="Missing 'theirs'"):
         Index.named("theirs")
+    with pytest.raises(ReleaseError, match=r"\[half\] in .* has no repository"):
+        Index.named("half")
 
 
 def test_the_checkout_is_read_from_git(tmp_path):
@@ -221,4 +244,10 @@ def test_the_checkout_is_read_from_git(tmp_path):
     Source.read(tmp_path).require_releasable()
     assert Source.read(tmp_path).changes() == "### Added\n- A."
     (tmp_path / "stray").touch()
+    assert Source.read(tmp_path).commit is None
+    # The sdist takes the file whatever the user's own settings say.
+    (tmp_path / ".git" / "own-ignores").write_text("stray")
+    git("config", "core.excludesFile", ".git/own-ignores")
+    assert Source.read(tmp_path).commit is None
+    git("config", "status.showUntrackedFiles", "no")
     assert Source.read(tmp_path).commit is None
