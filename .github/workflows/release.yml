@@ -20,6 +20,8 @@ jobs:
   publish:
     name: Publish
     needs: gates
+    # Without a status function, a job is skipped when any job before it was, as `hardware` can be.
+    if: ${{ !cancelled() && needs.gates.result == 'success' }}
     runs-on: ubuntu-24.04
     environment: release
     permissions:
@@ -51,6 +53,7 @@ jobs:
   announce:
     name: Make the GitHub release
     needs: publish
+    if: ${{ !cancelled() && needs.publish.result == 'success' }}
     runs-on: ubuntu-24.04
     permissions:
       contents: write # The release and its files.
