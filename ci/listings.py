@@ -43,8 +43,10 @@ def _extras() -> Iterator[str]:
 
 def _serves(variant: Variant) -> str:
     if variant.backend == "cuda":
-        chips = ", ".join(name for name in variant.architectures if name.startswith("sm_"))
-        return f"NVIDIA {chips} and later, with a torch for CUDA {variant.toolkit.split('.')[0]}"
+        # The chips between the listed ones, such as sm_86, run an earlier one's code.
+        oldest = min(int(number) for number in re.findall(r"\d+", " ".join(variant.architectures)))
+        major = variant.toolkit.split(".")[0]
+        return f"NVIDIA sm_{oldest} and later, with a torch for CUDA {major}"
     if variant.backend == "ascend":
         requirements = ", ".join(f"`{each}`" for each in variant.requires)
         return f"Ascend A2 and A3, with CANN {variant.toolkit} and {requirements}"
