@@ -1,9 +1,12 @@
 """Stock transformers beside `prefillkit.patch`, on random weights at Qwen3.5's dimensions.
 
 The model is one period of the architecture: three linear-attention layers and a full one.
+"Linear only" is the stock model with just the patch's Linear layers, so that the gain over it is
+the fused operators' own. It differs from stock only in 16 bits, on a CPU without such a matmul.
 """
 
 import argparse
+import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +17,7 @@ from rich.table import Table
 from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 
 import prefillkit
+from prefillkit._linear import widen_linears
 from prefillkit.bench.command import cpu_model
 from prefillkit.bench.timing import time_in_turns, warm_heap
 
@@ -51,6 +55,10 @@ def build(shape: str, dtype: torch.dtype) -> Any:
     return Qwen3_5ForCausalLM._from_config(config, dtype=dtype).eval()  # type: ignore[no-untyped-call]
 
 
+def share_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+
+
 def peak_mib(call: Callable[[], object]) -> float:
     """The most memory that torch's allocator holds for a call, beyond what it held before."""
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -72,33 +80,30 @@ def main() -> None:
     warm_heap()
     model = build(options.shape, getattr(torch, options.dtype))
     prompt = torch.randint(VOCABULARY, (1, options.tokens))
-    setups: dict[str, Callable[[Any], Any]] = {
-        "stock": prefillkit.unpatch,
-        "patched": prefillkit.patch,
-    }
+    models = {name: share_weights(model) for name in ("stock", "Linear only", "patched")}
+    widen_linears(models["Linear only"])
+    prefillkit.patch(models["patched"])
     caches = {}
 
     def prefill(name: str) -> None:
-        caches[name] = setups[name](model)(prompt, logits_to_keep=1).cache
+        caches[name] = models[name](prompt, logits_to_keep=1).cache
 
     def decode(name: str) -> None:
-        setups[name](model)
         for _ in range(8):
-            model(prompt[:, :1], cache=caches[name])
+            models[name](prompt[:, :1], cache=caches[name])
 
     title = f"{options.shape}, {options.dtype}, {cpu_model()}, {torch.get_num_threads()} threads"
-    table = Table("", *setups, "ratio", title=title)
+    table = Table("", *models, "over stock", "over Linear only", title=title)
     for label, step, rounds in (
-        (f"time to first token, {options.tokens} tokens (ms)", prefill, options.rounds),
+        (f"first token of {options.tokens} (ms)", prefill, options.rounds),
         ("8 decode steps (ms)", decode, 3 * options.rounds),
     ):
-        timings = time_in_turns({name: partial(step, name) for name in setups}, rounds, CPU)
-        times = (f"{timings.median(name) * 1e3:.0f}" for name in setups)
-        table.add_row(label, *times, f"{timings.ratio('stock', to='patched'):.2f}x")
-    stock, patched = (peak_mib(partial(prefill, name)) for name in setups)
-    table.add_row(
-        "prefill's peak memory (MiB)", f"{stock:.0f}", f"{patched:.0f}", f"{stock / patched:.2f}x"
-    )
+        timings = time_in_turns({name: partial(step, name) for name in models}, rounds, CPU)
+        times = (f"{timings.median(name) * 1e3:.0f}" for name in models)
+        ratios = (f"{timings.ratio(name, to='patched'):.2f}x" for name in ("stock", "Linear only"))
+        table.add_row(label, *times, *ratios)
+    peaks = (f"{peak_mib(partial(prefill, name)):.0f}" for name in models)
+    table.add_row("prefill's peak memory (MiB)", *peaks)
     Console().print(table)
 
 

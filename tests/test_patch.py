@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import prefillkit
+from prefillkit import _linear
 from prefillkit.ops.runtime.selection import load_backend
 
 VOCABULARY = 97
@@ -42,6 +43,21 @@ FAMILIES = {
     "Qwen3_5": ("Qwen3_5TextConfig", {"intermediate_size": 64}),
     "Qwen3_5Moe": ("Qwen3_5MoeTextConfig", EXPERTS),
     "Qwen3Next": ("Qwen3NextConfig", EXPERTS),
+}
+#: One layer of each kind from Qwen3.5-0.8B.
+TRUE_SIZES = {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "initializer_range": 0.02,
 }
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -164,6 +180,43 @@ def test_16_bit_logits_are_as_near_to_fp32_as_stocks(dtype):
     assert patched <= stock
 
 
+def test_the_true_dimensions():
+    stock, patched = pair(**TRUE_SIZES)
+    torch.testing.assert_close(patched(ids(1, 100)).logits, stock(ids(1, 100)).logits, **CLOSE)
+    models = [model.bfloat16() for model in (stock, patched)]
+    exact = copy.deepcopy(stock).float()(ids(1, 100)).logits
+    stock, patched = ((model(ids(1, 100)).logits - exact).norm() for model in models)
+    assert patched <= stock
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_linear_is_widened_for_a_16_bit_prefill_alone(family, monkeypatch):
+    monkeypatch.setattr(_linear, "_SLOW_DTYPES", (torch.bfloat16,))
+    model = prefillkit.patch(build(family)).bfloat16()
+
+    def widened(tokens):
+        with torch.profiler.profile() as profile:
+            model(ids(1, tokens))
+        return sum(event.name == "prefillkit::_widened_linear" for event in profile.events())
+
+    assert widened(20) == sum(isinstance(module, torch.nn.Linear) for module in model.modules())
+    assert widened(1) == 0
+    prefillkit.unpatch(model)
+    assert widened(20) == 0 and not any("forward" in vars(module) for module in model.modules())
+
+
+def test_the_multimodal_class_that_checkpoints_ship_as():
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=SIZES | {"intermediate_size": 64}, vision_config=vision
+    )
+    torch.manual_seed(0)
+    model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    expected = model.generate(ids(2, 30), max_new_tokens=5)
+    assert torch.equal(prefillkit.patch(model).generate(ids(2, 30), max_new_tokens=5), expected)
+    assert kernel_calls(lambda: model(ids(1, 9))) == 4
+
+
 def test_decode_updates_the_caches_in_place_and_compiles():
     stock, patched = pair()
     caches = [
@@ -188,6 +241,14 @@ def test_gradients_take_the_stock_path():
             assert kernel_calls(lambda m=model: m(ids(1, 9), labels=ids(1, 9)).loss.backward()) == 0
         gradients.append([parameter.grad for parameter in model.parameters()])
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_the_stock_path_compiles_too():
+    stock, patched = (model.model.layers[0].linear_attn for model in pair())
+    hidden = torch.randn(1, 5, 64)
+    with torch.enable_grad():
+        output = torch.compile(patched, fullgraph=True, backend="eager")(hidden)
+        assert output.requires_grad and torch.equal(output, stock(hidden))
 
 
 def test_only_this_model_changes_and_unpatch_undoes_it(tmp_path):

@@ -1,32 +1,32 @@
-"""`patch` and `unpatch`: swapping the forward of a model's gated delta layers."""
+"""`patch` and `unpatch`: choosing the layers of a model whose forward is replaced."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
+from ._linear import widen_linears
+from ._stand_in import remove_stand_in
+
 _Model = TypeVar("_Model", bound=nn.Module)
 
-_LAYER_CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Qwen3NextGatedDeltaNet")
+_MIXER_CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Qwen3NextGatedDeltaNet")
 
 
-def _layers(model: nn.Module) -> list[Any]:
+def _modules(model: nn.Module) -> list[nn.Module]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is {type(model).__name__}, expected a torch module")
-    return [module for module in model.modules() if type(module).__name__ in _LAYER_CLASSES]
-
-
-def _forward_attribute(layer: nn.Module) -> str:
-    # With a device map, accelerate's wrapper stays outermost and calls this attribute.
-    return "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
+    return list(model.modules())
 
 
 def patch(model: _Model) -> _Model:
     """Run a Qwen3.5, Qwen3.5-MoE or Qwen3-Next model's linear attention on the fused operators.
 
-    Only this model changes, in place, and its parameters and `state_dict` do not. A call that
-    needs gradients runs the stock code, so use `generate` or `torch.no_grad()`.
+    On a CPU where torch has no fast bf16 or fp16 matmul, the model's Linear layers also multiply
+    in fp32. Only this model changes, in place, and its parameters and `state_dict` do not. A call
+    that needs gradients runs the stock code, so use `generate` or `torch.no_grad()`.
     """
-    if not (layers := _layers(model)):
+    modules = _modules(model)
+    if not (mixers := [m for m in modules if type(m).__name__ in _MIXER_CLASSES]):
         raise ValueError(
             f"{type(model).__name__} has no layer to patch; "
             "expected transformers' Qwen3.5, Qwen3.5-MoE or Qwen3-Next"
@@ -35,26 +35,19 @@ def patch(model: _Model) -> _Model:
     from .distributed.models import check_transformers_version
 
     check_transformers_version()
-    from ._qwen_layer import FusedForward, check_supported
+    from ._qwen_layer import FusedForward
+    from .distributed.models.qwen3_5.mixer import check_supported
 
-    for layer in layers:
-        check_supported(layer)
-    for layer in layers:
-        name = _forward_attribute(layer)
-        if not isinstance(previous := vars(layer).get(name), FusedForward):
-            setattr(layer, name, FusedForward(layer, previous))
+    for mixer in mixers:
+        check_supported(mixer)
+    for mixer in mixers:
+        FusedForward.install(mixer)
+    widen_linears(model)
     return model
 
 
 def unpatch(model: _Model) -> _Model:
     """Undo `patch`. A model that is not patched is left as it is."""
-    for layer in _layers(model):
-        from ._qwen_layer import FusedForward
-
-        name = _forward_attribute(layer)
-        if isinstance(fused := vars(layer).get(name), FusedForward):
-            if fused.previous is None and name == "forward":
-                del layer.forward
-            else:
-                setattr(layer, name, fused.stock)
+    for module in _modules(model):
+        remove_stand_in(module)
     return model

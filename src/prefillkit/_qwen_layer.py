@@ -1,42 +1,23 @@
 """The forward of transformers' gated delta layer, on the fused operators."""
 
-from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import pad
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from . import ops
 from ._packing import bounds_of
+from ._stand_in import StandIn
+from .distributed.models.qwen3_5.mixer import advance_conv_cache, gates
 
 #: q, k, v, g and beta.
 _Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-def check_supported(layer: Any) -> None:
-    if layer.activation not in ("silu", "swish"):
-        raise ValueError(f"the model's hidden_act is {layer.activation!r}, expected 'silu'")
-    if not 2 <= layer.conv_kernel_size <= 4:
-        raise ValueError(f"linear_conv_kernel_dim is {layer.conv_kernel_size}, expected 2 to 4")
-    if max(layer.head_k_dim, layer.head_v_dim) > 256 or layer.value_dim % layer.head_k_dim:
-        raise ValueError(
-            f"the linear attention's head sizes are {layer.head_k_dim} and {layer.head_v_dim}, "
-            "expected at most 256, and all value heads together a multiple of the first"
-        )
-
-
-class FusedForward:
-    """Stands in for one layer's forward. It is an object so that the model copies and pickles."""
-
-    def __init__(self, layer: Any, previous: Callable[..., Tensor] | None) -> None:
-        self.layer, self.previous = layer, previous
-
-    @property
-    def stock(self) -> Callable[..., Tensor]:
-        return self.previous or MethodType(type(self.layer).forward, self.layer)
+class FusedForward(StandIn):
+    """Stands in for the forward of a gated delta layer."""
 
     def __call__(
         self,
@@ -75,8 +56,7 @@ def _forward(layer: Any, hidden: Tensor, cache: Any, bounds: Tensor | None) -> T
 
     mixed, z, b, a = _project(layer, hidden)
     q, k, v = _convolve(layer, mixed, cache, bounds)
-    g = -layer.A_log.float().exp() * softplus(a.float() + layer.dt_bias)
-    tokens = (q, k, v.view(z.shape), g, b.float().sigmoid())
+    tokens = (q, k, v.view(z.shape), *gates(layer, a, b))
     if cache is not None and cache.is_recording_past(index):
         heads = _scan_for_rollback(tokens, state, cache, index)
     elif state is None:
@@ -132,11 +112,8 @@ def _convolve(
         history="last",
     )
     if cache is not None:
-        # The cache counts the columns that it is given, so the others are counted here.
-        given = 0 if in_place else length if recording else min(length, width)
-        if given:
-            cache.update_conv_state(mixed[:, -given:].mT, index, conv_kernel_size=width)
-        cache.layers[index].cumulative_length_linear.add_(length - given)
+        columns = None if in_place else (mixed if recording else mixed[:, -width:]).mT
+        advance_conv_cache(cache, layer, length, columns)
     return outputs
 
 

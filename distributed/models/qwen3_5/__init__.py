@@ -11,6 +11,7 @@ from ..family import Family, Forwards, Prefill
 from ..tensor_parallel import Sharder
 from .full_attention import SplitFullAttention
 from .linear_attention import SplitLinearAttention
+from .mixer import check_supported
 
 
 class Qwen3_5(Family):
@@ -22,11 +23,9 @@ class Qwen3_5(Family):
         return getattr(model.model, "language_model", model.model)
 
     def check(self, model: Any) -> None:
-        config = self.decoder(model).config
-        if config.hidden_act not in ("silu", "swish"):
-            raise ValueError(f"the model's hidden_act is {config.hidden_act!r}, expected 'silu'")
-        if not 2 <= (width := config.linear_conv_kernel_dim) <= 4:
-            raise ValueError(f"the model's linear_conv_kernel_dim is {width}, expected 2 to 4")
+        for layer in self.decoder(model).layers:
+            if layer.block_type == "linear_attention":
+                check_supported(layer.linear_attn)
 
     def can_fill(self, cache: Cache) -> bool:
         # Rolling back needs the state after each of the last tokens, and summaries skip those.

@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...gated_delta import cp_causal_conv1d_qkv, cp_chunk_gated_delta_rule
 from ...plan import plan_prefill
 from ..family import Prefill
+from .mixer import advance_conv_cache, gates
 
 
 class SplitLinearAttention:
@@ -30,8 +30,7 @@ class SplitLinearAttention:
         # As in the stock layer, padding enters the convolution and the recurrence as zeros.
         hidden = (hidden if self._valid is None else hidden * self._valid).flatten(0, 1)
         q, k, v = self._convolve(mixer, mixer.in_proj_qkv(hidden))
-        beta = mixer.in_proj_b(hidden).sigmoid()
-        g = -mixer.A_log.float().exp() * F.softplus(mixer.in_proj_a(hidden).float() + mixer.dt_bias)
+        g, beta = gates(mixer, mixer.in_proj_a(hidden), mixer.in_proj_b(hidden))
         heads, state = cp_chunk_gated_delta_rule(
             q[None],
             k[None],
@@ -68,10 +67,5 @@ class SplitLinearAttention:
             bias=mixer.conv1d.bias,
             initial_state=history,
         )
-        # The cache counts the columns that it is given, and is given only the last few.
-        self._cache.update_conv_state(
-            history[..., -length:], mixer.layer_idx, conv_kernel_size=width
-        )
-        layer: Any = self._cache.layers[mixer.layer_idx]
-        layer.cumulative_length_linear.add_(max(length - width, 0))
+        advance_conv_cache(self._cache, mixer, length, history[..., -length:])
         return q, k, v.view(len(v), mixer.num_v_heads, mixer.head_v_dim)

@@ -1,0 +1,88 @@
+"""16-bit Linear layers as fp32 matmuls, on CPUs where torch has no 16-bit matmul kernel.
+
+There torch computes each output as a separate dot product, several times slower than its fp32
+matmul. Both sum exact products in fp32 and round once, so only the order of the sum differs.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ._stand_in import StandIn
+from .ops.runtime.registry import register
+
+#: With fewer rows, widening the weight costs more than the faster matmul saves.
+_MIN_ROWS = 16
+#: The weight is widened this many outputs at a time, and the input this many rows. That keeps
+#: the matmul at full speed, and the fp32 copies small at any length and vocabulary.
+_TILE_OUTPUTS, _TILE_ROWS = 512, 2048
+
+
+def _dtypes_without_a_kernel() -> tuple[torch.dtype, ...]:
+    queries = {
+        torch.bfloat16: "_is_mkldnn_bf16_supported",
+        torch.float16: "_is_mkldnn_fp16_supported",
+    }
+    # A torch that was built without oneDNN lacks the queries too.
+    return tuple(
+        dtype
+        for dtype, query in queries.items()
+        if not getattr(torch.ops.mkldnn, query, lambda: False)()
+    )
+
+
+_SLOW_DTYPES = _dtypes_without_a_kernel()
+
+
+def widen_linears(model: nn.Module) -> None:
+    for module in model.modules():
+        # A subclass has a forward of its own, and an accelerator would only pay for the detour.
+        if type(module) is nn.Linear and module.weight.is_cpu:
+            WidenedForward.install(module)
+
+
+class WidenedForward(StandIn):
+    """Stands in for the forward of an `nn.Linear`."""
+
+    def __call__(self, input: Tensor) -> Tensor:
+        weight, bias = self.layer.weight, self.layer.bias
+        if not _can_widen(input, weight, bias):
+            return self.stock(input)
+        output: Tensor = _widened_linear(input, weight, bias)
+        return output
+
+
+def _can_widen(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Anything unusual is left to torch, which also words the error if there is one."""
+    if not (x.is_cpu and x.dtype in _SLOW_DTYPES) or x.is_nested or type(x) is not Tensor:
+        return False
+    parameters = (weight,) if bias is None else (weight, bias)
+    return (
+        x.numel() >= _MIN_ROWS * weight.shape[1] > 0
+        and x.shape[-1] == weight.shape[1]
+        # Quantised and sharded weights are subclasses, with matmuls of their own.
+        and all(type(p) is nn.Parameter and p.is_cpu and p.dtype == x.dtype for p in parameters)
+        and not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *parameters)))
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
+
+
+def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output = _allocate(x, weight, bias)
+    inputs, outputs = (t.flatten(0, -2).split(_TILE_ROWS) for t in (x, output))
+    for rows, results in zip(inputs, outputs, strict=True):
+        rows = rows.float()
+        for start in range(0, len(weight), _TILE_OUTPUTS):
+            tile = slice(start, start + _TILE_OUTPUTS)
+            offset = None if bias is None else bias[tile].float()
+            results[:, tile] = linear(rows, weight[tile].float(), offset)
+    return output
+
+
+# An operator, so that torch.compile does not unroll the tiles.
+register("_widened_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _kernel, _allocate)
+_widened_linear = torch.ops.prefillkit._widened_linear.default

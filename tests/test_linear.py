@@ -1,0 +1,95 @@
+"""The Linear layers that `patch` installs, which widen 16-bit matmuls to fp32."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from prefillkit import _linear
+
+HALVES = (torch.bfloat16, torch.float16)
+
+
+@pytest.fixture(autouse=True)
+def on_any_cpu(monkeypatch):
+    monkeypatch.setattr(_linear, "_SLOW_DTYPES", HALVES)
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def widened_calls(monkeypatch):
+    calls, operator = [], _linear._widened_linear
+    monkeypatch.setattr(_linear, "_widened_linear", lambda *a: (calls.append(a), operator(*a))[1])
+    return calls
+
+
+def pair(outputs=8, dtype=torch.bfloat16, bias=True):
+    stock = nn.Linear(24, outputs, bias, dtype=dtype)
+    _linear.widen_linears(widened := copy.deepcopy(stock))
+    return stock, widened
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize(("lead", "outputs"), [((16,), 1), ((3, 700), 513), ((2, 3, 5), 1100)])
+def test_each_output_is_rounded_once(dtype, bias, lead, outputs, widened_calls):
+    stock, widened = pair(outputs, dtype, bias)
+    x = torch.randn(24, *lead).to(dtype).movedim(0, -1)
+    output = widened(x)
+    assert widened_calls and output.dtype == dtype and output.is_contiguous()
+    half_an_ulp = torch.finfo(dtype).eps / 2
+    torch.testing.assert_close(
+        output.double(), stock.double()(x.double()), rtol=half_an_ulp, atol=1e-6
+    )
+
+
+class Marked(nn.Parameter):
+    pass
+
+
+def test_other_calls_are_left_to_torch(widened_calls, monkeypatch):
+    (stock, widened), x = pair(), torch.randn(32, 24).bfloat16()
+    assert torch.equal(widened(x[:15]), stock(x[:15]))
+    with torch.enable_grad():
+        assert widened(x).grad_fn is not None
+    with torch.autocast("cpu", torch.float16):
+        assert widened(x).dtype == torch.float16
+    for wrong, message in ((x.half(), "same dtype"), (x[:, :20], "cannot be multiplied")):
+        with pytest.raises(RuntimeError, match=message):
+            widened(wrong)
+    pair(dtype=torch.float32)[1](x.float())
+    widened.weight = Marked(widened.weight)
+    widened(x)
+    monkeypatch.setattr(_linear, "_SLOW_DTYPES", ())
+    pair()[1](x)
+    assert not widened_calls
+
+
+def test_hooks_run_and_new_weights_are_read(widened_calls):
+    _, widened = pair(bias=False)
+    widened.register_forward_hook(lambda module, inputs, output: output + 1)
+    widened.weight = nn.Parameter(torch.zeros(5, 24, dtype=torch.bfloat16))
+    assert torch.equal(widened(torch.randn(16, 24).bfloat16()), torch.ones(16, 5))
+    assert widened_calls
+
+
+def test_it_compiles_to_one_operator():
+    (_, widened), graphs = pair(1100), []
+    compiled = torch.compile(
+        widened, fullgraph=True, dynamic=True, backend=lambda g, _: (graphs.append(g), g)[1]
+    )
+    for rows in (20, 3000):
+        x = torch.randn(rows, 24).bfloat16()
+        assert torch.equal(compiled(x), widened(x))
+    (graph,) = graphs
+    assert "prefillkit._widened_linear" in graph.code
+    torch.library.opcheck(_linear._widened_linear, (x, widened.weight.data, widened.bias.data))
+
+
+def test_torch_still_has_the_private_queries():
+    # Without them every CPU would count as slow, even one with BF16 instructions.
+    assert torch.ops.mkldnn._is_mkldnn_bf16_supported() in (False, True)
+    assert torch.ops.mkldnn._is_mkldnn_fp16_supported() in (False, True)
