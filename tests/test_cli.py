@@ -35,6 +35,13 @@ def test_doctor_names_the_level_in_use(capsys):
     assert re.search(rf"cpu +{CpuBackend().isa} on", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize(("version", "warned"), [("5.27.3", False), ("5.2.0", True)])
+def test_doctor_says_when_transformers_is_another_release(version, warned, monkeypatch, capsys):
+    monkeypatch.setattr("importlib.metadata.version", lambda package: version)
+    assert cli.main(["doctor"]) == 0
+    assert ("patch and parallelize need 5.27.x" in capsys.readouterr().out) == warned
+
+
 @pytest.mark.parametrize(
     ("isa", "status", "text"),
     [

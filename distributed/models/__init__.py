@@ -1,15 +1,15 @@
 """Adapters for transformers models. `family.Family` says what a new one must provide."""
 
 # The adapters and `patch` write transformers' caches, whose layout changes between releases.
-_TRANSFORMERS_SERIES = "5.27"
+TRANSFORMERS_SERIES = "5.27"
 
 
 def check_transformers_version() -> None:
     """Call this before importing an adapter, which another release may break on import."""
     import transformers
 
-    if not transformers.__version__.startswith(f"{_TRANSFORMERS_SERIES}."):
+    if not transformers.__version__.startswith(f"{TRANSFORMERS_SERIES}."):
         raise RuntimeError(
-            f"transformers is {transformers.__version__}, expected {_TRANSFORMERS_SERIES}.x: "
+            f"transformers is {transformers.__version__}, expected {TRANSFORMERS_SERIES}.x: "
             "pip install 'prefillkit[transformers]'"
         )

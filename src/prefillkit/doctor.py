@@ -8,6 +8,7 @@ import torch
 
 import prefillkit
 from prefillkit import ops
+from prefillkit.distributed.models import TRANSFORMERS_SERIES
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.plugins import installed_plugins
@@ -65,10 +66,16 @@ def _accelerator(subject: str, device_type: str) -> Finding:
 
 def _extras() -> Iterator[Finding]:
     for package, extra in _EXTRAS.items():
+        install = f'pip install "prefillkit[{extra}]"'
         try:
-            yield True, package, metadata.version(package)
+            version = metadata.version(package)
         except metadata.PackageNotFoundError:
-            yield True, package, f'not installed; optional: pip install "prefillkit[{extra}]"'
+            yield True, package, f"not installed; optional: {install}"
+            continue
+        # The operators work beside any release, so this is no problem in itself.
+        if package == "transformers" and not version.startswith(f"{TRANSFORMERS_SERIES}."):
+            version += f"; patch and parallelize need {TRANSFORMERS_SERIES}.x: {install}"
+        yield True, package, version
 
 
 def doctor() -> bool:
