@@ -15,7 +15,6 @@ from tokenizers.models import WordLevel
 
 import prefillkit
 from prefillkit import _linear
-from prefillkit.ops.runtime.selection import load_backend
 
 VOCABULARY = 97
 SIZES = {
@@ -84,9 +83,11 @@ def ids(*shape):
 
 
 def kernel_calls(call):
-    before = load_backend("cpu").calls
-    call()
-    return load_backend("cpu").calls - before
+    """How often the convolution and the delta rule run."""
+    with torch.profiler.profile() as profile:
+        call()
+    kernels = ("prefillkit::_conv1d", "prefillkit::_gated_delta")
+    return sum(event.name.startswith(kernels) for event in profile.events())
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ function(prefillkit_cpu_level level)
     ops/conv1d_qkv/cpu/conv.cpp
     ops/gated_delta/cpu/chunk.cpp
     ops/gated_delta/cpu/update.cpp
+    ops/gated_norm/cpu.cpp
     ops/transpose_quant/cpu/quant.cpp)
   target_compile_definitions(${level} PRIVATE PK_ISA=${level} PK_ISA_${level})
   # Only an explicit fma fuses, so the source alone decides how results round.

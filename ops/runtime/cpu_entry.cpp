@@ -1,6 +1,7 @@
 // The CPU library's entry points: check the call, pick a level, and run it on the caller's threads.
 #include "../conv1d_qkv/validate.h"
 #include "../gated_delta/validate.h"
+#include "../gated_norm/validate.h"
 #include "../transpose_quant/validate.h"
 #include "cpu_levels.h"
 
@@ -95,6 +96,10 @@ auto update(const pk_gated_delta_args* args, const pk_context* context) {
   return Call(validated(args, DeltaMode::kUpdate), context, &Level::gated_delta_update);
 }
 
+auto norm(const pk_gated_norm_args* args, const pk_context* context) {
+  return Call(validated(args), context, &Level::gated_norm);
+}
+
 auto quant(const pk_transpose_quant_args* args, const pk_context* context) {
   return Call(validated(args), context, &Level::transpose_quant);
 }
@@ -113,4 +118,5 @@ auto quant(const pk_transpose_quant_args* args, const pk_context* context) {
 PK_ENTRY_POINTS(pk_conv1d_qkv, pk_conv1d_qkv_args, pk::conv)
 PK_ENTRY_POINTS(pk_gated_delta_chunk, pk_gated_delta_args, pk::chunk)
 PK_ENTRY_POINTS(pk_gated_delta_update, pk_gated_delta_args, pk::update)
+PK_ENTRY_POINTS(pk_private_gated_norm, pk_gated_norm_args, pk::norm)
 PK_ENTRY_POINTS(pk_transpose_quant, pk_transpose_quant_args, pk::quant)

@@ -6,6 +6,7 @@
 
 #include "../conv1d_qkv/abi.h"
 #include "../gated_delta/abi.h"
+#include "../gated_norm/cpu_abi.h"
 #include "../transpose_quant/abi.h"
 
 namespace pk {
@@ -36,6 +37,7 @@ struct Kernel {
   extern const Kernel<pk_conv1d_qkv_args> kConv1dQkv;           \
   extern const Kernel<pk_gated_delta_args> kGatedDeltaChunk;    \
   extern const Kernel<pk_gated_delta_args> kGatedDeltaUpdate;   \
+  extern const Kernel<pk_gated_norm_args> kGatedNorm;           \
   extern const Kernel<pk_transpose_quant_args> kTransposeQuant; \
   }
 

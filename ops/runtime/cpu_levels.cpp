@@ -58,7 +58,7 @@ struct Cpuid {
 #define PK_LEVEL(isa, runnable)                                                        \
   Level {                                                                              \
     #isa, runnable, &isa::kConv1dQkv, &isa::kGatedDeltaChunk, &isa::kGatedDeltaUpdate, \
-        &isa::kTransposeQuant                                                          \
+        &isa::kGatedNorm, &isa::kTransposeQuant                                        \
   }
 
 // Best first.

@@ -11,6 +11,7 @@ struct Level {
   const Kernel<pk_conv1d_qkv_args>* conv1d_qkv;
   const Kernel<pk_gated_delta_args>* gated_delta_chunk;
   const Kernel<pk_gated_delta_args>* gated_delta_update;
+  const Kernel<pk_gated_norm_args>* gated_norm;
   const Kernel<pk_transpose_quant_args>* transpose_quant;
 };
 

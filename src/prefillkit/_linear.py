@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ._stand_in import StandIn
+from ._stand_in import StandIn, is_plain_cpu_tensor, needs_gradients
 from .ops.runtime.registry import register
 
 #: With fewer rows, widening the weight costs more than the faster matmul saves.
@@ -54,15 +54,13 @@ class WidenedForward(StandIn):
 
 def _can_widen(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Anything unusual is left to torch, which also words the error if there is one."""
-    if not (x.is_cpu and x.dtype in _SLOW_DTYPES) or x.is_nested or type(x) is not Tensor:
-        return False
-    parameters = (weight,) if bias is None else (weight, bias)
+    tensors = (x, weight) if bias is None else (x, weight, bias)
     return (
-        x.numel() >= _MIN_ROWS * weight.shape[1] > 0
+        x.dtype in _SLOW_DTYPES
+        and all(is_plain_cpu_tensor(t) and t.dtype == x.dtype for t in tensors)
+        and x.numel() >= _MIN_ROWS * weight.shape[1] > 0
         and x.shape[-1] == weight.shape[1]
-        # Quantised and sharded weights are subclasses, with matmuls of their own.
-        and all(type(p) is nn.Parameter and p.is_cpu and p.dtype == x.dtype for p in parameters)
-        and not (torch.is_grad_enabled() and any(t.requires_grad for t in (x, *parameters)))
+        and not needs_gradients(*tensors)
         and not torch.is_autocast_enabled("cpu")
     )
 

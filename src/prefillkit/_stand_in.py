@@ -4,6 +4,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -33,6 +34,21 @@ def remove_stand_in(layer: nn.Module) -> None:
             del layer.forward
         else:
             setattr(layer, name, stand_in.previous or MethodType(type(layer).forward, layer))
+
+
+def has_stock_forward(layer: nn.Module) -> bool:
+    forward = getattr(layer, _forward_attribute(layer))
+    return getattr(forward, "__func__", None) is type(layer).forward
+
+
+def needs_gradients(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+
+
+def is_plain_cpu_tensor(tensor: Tensor) -> bool:
+    # Quantised and sharded tensors are subclasses, with kernels of their own.
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return plain and tensor.is_cpu and not tensor.is_nested
 
 
 def _forward_attribute(layer: nn.Module) -> str:

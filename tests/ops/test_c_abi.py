@@ -11,6 +11,7 @@ import torch
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native as conv
 from prefillkit.ops.gated_delta.native import GatedDeltaArgs
+from prefillkit.ops.gated_norm import GatedNormArgs
 from prefillkit.ops.runtime import abi
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.selection import route_cpu_tensors
@@ -24,6 +25,7 @@ STRUCTS = {
     "pk_context": abi.Context,
     "pk_conv1d_qkv_args": conv.Conv1dQkvArgs,
     "pk_gated_delta_args": GatedDeltaArgs,
+    "pk_gated_norm_args": GatedNormArgs,
     "pk_transpose_quant_args": TransposeQuantArgs,
 }
 C_TYPES = {ctypes.c_int64: "int64_t", ctypes.c_double: "double", abi.TensorView: "pk_tensor"}

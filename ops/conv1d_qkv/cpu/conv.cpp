@@ -113,7 +113,7 @@ class ConvJob {
   }
 
   void pack_filters(const Slab& slab) {
-    const float scale = a_.flags & PK_CONV1D_SILU ? kSiluFilterScale : 1;
+    const float scale = a_.flags & PK_CONV1D_SILU ? kSiluScale : 1;
     for_pieces(slab, [&](int64_t at, int64_t count, Filters* filters) {
       for (int tap = 0; tap <= kTaps; ++tap) {
         const bool is_bias = tap == kTaps;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "../../runtime/simd/rows.h"
+#include "../../runtime/simd/silu.h"
 
 namespace pk::PK_ISA {
 
@@ -13,7 +14,7 @@ constexpr int kHistory = kTaps - 1;
 // Four tokens share each load of the taps, and their SiLUs are four independent chains.
 constexpr int kTileTokens = 4;
 
-// The filters of kPairLanes channels: [even, odd].
+// The filters of kPairLanes channels: [even, odd]. With SiLU they are times kSiluScale.
 struct Filters {
   F32 taps[2][kTaps];
   F32 bias[2];
@@ -29,32 +30,6 @@ struct Upcoming {
 };
 
 enum class Activation { kNone, kSilu16, kSilu32 };
-
-// With SiLU the filters are packed times this, so that the convolution yields t = -c * log2(e).
-constexpr float kSiluFilterScale = -1.44269504f;
-
-// silu(c) = t / (kSiluFilterScale * (1 + 2^t)), with t split into an integer and a fraction.
-template <Activation kActivation>
-PK_INLINE F32 silu(F32 t) {
-  // Minimax fits of 2^f on [-1/2, 1/2], good to 3e-6 and 1e-7.
-  constexpr float kQuartic[] = {0.00958285322f, 0.0559064262f, 0.240240986f, 0.693124193f, 1};
-  constexpr float kQuintic[] = {0.00132647272f, 0.00967151281f, 0.0555073374f,
-                                0.240222421f,   0.693146978f,   1};
-  constexpr int kDegree = kActivation == Activation::kSilu16 ? 4 : 5;
-  const float* coefficient = kDegree == 4 ? kQuartic : kQuintic;
-  // Adding this rounds to an integer, and leaves the exponent field of 2^integer in the low bits.
-  constexpr float kRounder = 0x1.8p23f + 127;
-
-  // At these limits 2^integer is exactly zero and infinity.
-  const F32 clamped = clamp(t, splat(-127), splat(128));
-  const F32 rounded = clamped + kRounder;
-  const F32 fraction = clamped - (rounded - kRounder);
-  F32 power = splat(coefficient[0] * kSiluFilterScale);
-  PK_UNROLL for (int term = 1; term <= kDegree; ++term) {
-    power = fma(power, fraction, splat(coefficient[term] * kSiluFilterScale));
-  }
-  return t / fma(power, F32(U32(rounded) << 23), splat(kSiluFilterScale));
-}
 
 // Convolves and activates. rows[i] is the input of token i - kHistory; `result` is
 // [pairs][kTokens].
@@ -95,7 +70,8 @@ void convolve(Pair* __restrict result, const char* const* rows, int64_t channel,
         prefetch_line(upcoming->out + t * upcoming->out_pitch + p * upcoming->out_step);
       }
       Pair& c = result[p * kTileTokens + t];
-      c = {silu<kActivation>(c.first), silu<kActivation>(c.second)};
+      constexpr bool kFor16Bits = kActivation == Activation::kSilu16;
+      c = {silu_of_scaled<kFor16Bits>(c.first), silu_of_scaled<kFor16Bits>(c.second)};
     }
   }
 }

@@ -1,0 +1,73 @@
+"""The RMSNorms and MLPs that `patch` fuses, beside transformers' own."""
+
+import copy
+
+import pytest
+import torch
+
+import prefillkit
+from prefillkit import _norms
+from tests.test_patch import CLOSE, FAMILIES, build, ids
+
+
+@pytest.fixture(autouse=True)
+def fused_calls(monkeypatch):
+    calls, operator = [], _norms.gated_norm
+    monkeypatch.setattr(_norms, "gated_norm", lambda *a: (calls.append(a), operator(*a))[1])
+    with torch.no_grad():
+        yield calls
+
+
+def layers():
+    stock = build()
+    return stock.model.layers[0], prefillkit.patch(copy.deepcopy(stock)).model.layers[0]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_norm_and_mlp_is_fused(family, fused_calls):
+    model = build(family, rms_norm_eps=0.01)
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter += 0.3 * torch.randn_like(parameter)
+    expected = model(ids(2, 9)).logits
+    torch.testing.assert_close(prefillkit.patch(model)(ids(2, 9)).logits, expected, **CLOSE)
+    names = [type(module).__name__ for module in model.modules()]
+    assert len(fused_calls) == sum("RMSNorm" in name or "MLP" in name for name in names)
+
+
+def test_other_calls_take_the_stock_code(fused_calls):
+    (stock, patched), x = layers(), torch.randn(2, 64)
+    for name in ("input_layernorm", "mlp"):
+        theirs, ours = getattr(stock, name), getattr(patched, name)
+        with torch.enable_grad():
+            assert ours(x).requires_grad and torch.equal(ours(x), theirs(x))
+        assert torch.equal(torch.compile(ours, fullgraph=True, backend="eager")(x), theirs(x))
+        assert ours(x[:0]).shape == (0, 64)
+        assert torch.equal(ours.double()(x.double()), theirs.double()(x.double()))
+    with pytest.raises(RuntimeError, match="must match"):
+        patched.post_attention_layernorm(x[:, :63])
+    hidden = torch.randn(3, len(stock.linear_attn.norm.weight))
+    for gate in (hidden[:1], hidden.half()):
+        assert torch.equal(*(layer.linear_attn.norm(hidden, gate) for layer in (stock, patched)))
+    assert not fused_calls
+
+
+@pytest.mark.parametrize("hooked", ["gate_proj", "act_fn"])
+def test_hooks_inside_the_mlp_run(hooked):
+    mlp = layers()[1].mlp
+    getattr(mlp, hooked).register_forward_hook(lambda module, inputs, output: output * 0)
+    assert not mlp(torch.randn(2, 64)).any()
+
+
+def test_another_librarys_forward_is_kept():
+    model = build()
+    model.model.norm.forward = torch.zeros_like
+    assert not prefillkit.patch(model)(ids(1, 5)).logits.any()
+    assert not prefillkit.unpatch(model)(ids(1, 5)).logits.any()
+
+
+def test_under_autocast():
+    (stock, patched), x = layers(), torch.randn(20, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        theirs, ours = (layer.mlp(layer.input_layernorm(x)) for layer in (stock, patched))
+    assert ours.dtype == theirs.dtype and (ours - theirs).norm() < 0.02 * theirs.norm()
