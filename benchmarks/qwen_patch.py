@@ -2,7 +2,7 @@
 
 The model is one period of the architecture: three linear-attention layers and a full one.
 "Linear only" is the stock model with just the patch's Linear layers, so that the gain over it is
-the fused operators' own. It differs from stock only in 16 bits, on a CPU without such a matmul.
+the fused operators' own. Where torch picks a fast matmul, it runs the same code as stock.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from rich.table import Table
 from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 
 import prefillkit
-from prefillkit._linear import widen_linears
+from prefillkit._linear import reroute_linears
 from prefillkit.bench.command import cpu_model
 from prefillkit.bench.timing import time_in_turns, warm_heap
 
@@ -81,7 +81,7 @@ def main() -> None:
     model = build(options.shape, getattr(torch, options.dtype))
     prompt = torch.randint(VOCABULARY, (1, options.tokens))
     models = {name: share_weights(model) for name in ("stock", "Linear only", "patched")}
-    widen_linears(models["Linear only"])
+    reroute_linears(models["Linear only"])
     prefillkit.patch(models["patched"])
     caches = {}
 

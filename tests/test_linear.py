@@ -1,4 +1,4 @@
-"""The Linear layers that `patch` installs, which widen 16-bit matmuls to fp32."""
+"""The Linear layers that `patch` installs, which take the fastest fp32 matmul."""
 
 import copy
 
@@ -21,14 +21,14 @@ def on_any_cpu(monkeypatch):
 
 @pytest.fixture
 def widened_calls(monkeypatch):
-    calls, operator = [], _linear._widened_linear
-    monkeypatch.setattr(_linear, "_widened_linear", lambda *a: (calls.append(a), operator(*a))[1])
+    calls, operator = [], _linear._fp32_linear
+    monkeypatch.setattr(_linear, "_fp32_linear", lambda *a: (calls.append(a), operator(*a))[1])
     return calls
 
 
 def pair(outputs=8, dtype=torch.bfloat16, bias=True):
     stock = nn.Linear(24, outputs, bias, dtype=dtype)
-    _linear.widen_linears(widened := copy.deepcopy(stock))
+    _linear.reroute_linears(widened := copy.deepcopy(stock))
     return stock, widened
 
 
@@ -44,6 +44,34 @@ def test_each_output_is_rounded_once(dtype, bias, lead, outputs, widened_calls):
     torch.testing.assert_close(
         output.double(), stock.double()(x.double()), rtol=half_an_ulp, atol=1e-6
     )
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("layout", ["dense", "transposed", "sliced"])
+def test_onednn_multiplies_where_mkl_is_slow(dtype, layout, monkeypatch):
+    monkeypatch.setattr(_linear, "_SLOW_DTYPES", (dtype,))
+    monkeypatch.setattr(_linear, "_PREFERS_ONEDNN", True)
+
+    def tensor(*shape):
+        if layout == "sliced":
+            return torch.randn(*shape, 2).to(dtype)[..., 1]
+        values = torch.randn(shape).to(dtype)
+        return values if layout == "dense" or len(shape) == 1 else values.mT.contiguous().mT
+
+    layer, x = nn.Linear(520, 530), tensor(2, 9, 520)
+    layer.weight, layer.bias = nn.Parameter(tensor(530, 520)), nn.Parameter(tensor(530))
+    exact = x.double() @ layer.weight.double().T + layer.bias.double()
+    _linear.reroute_linears(layer)
+    for enabled in (True, False):
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
+        with torch.profiler.profile() as profile:
+            output = layer(x)
+        assert any(e.name == "mkldnn::_linear_pointwise" for e in profile.events()) == enabled
+        assert output.dtype == dtype and output.is_contiguous()
+        torch.testing.assert_close(
+            output.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-4
+        )
 
 
 class Marked(nn.Parameter):
@@ -85,8 +113,8 @@ def test_it_compiles_to_one_operator():
         x = torch.randn(rows, 24).bfloat16()
         assert torch.equal(compiled(x), widened(x))
     (graph,) = graphs
-    assert "prefillkit._widened_linear" in graph.code
-    torch.library.opcheck(_linear._widened_linear, (x, widened.weight.data, widened.bias.data))
+    assert "prefillkit._fp32_linear" in graph.code
+    torch.library.opcheck(_linear._fp32_linear, (x, widened.weight.data, widened.bias.data))
 
 
 def test_torch_still_has_the_private_queries():

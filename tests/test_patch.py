@@ -198,7 +198,7 @@ def test_every_linear_is_widened_for_a_16_bit_prefill_alone(family, monkeypatch)
     def widened(tokens):
         with torch.profiler.profile() as profile:
             model(ids(1, tokens))
-        return sum(event.name == "prefillkit::_widened_linear" for event in profile.events())
+        return sum(event.name == "prefillkit::_fp32_linear" for event in profile.events())
 
     assert widened(20) == sum(isinstance(module, torch.nn.Linear) for module in model.modules())
     assert widened(1) == 0

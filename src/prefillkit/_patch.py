@@ -4,7 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
-from ._linear import widen_linears
+from ._linear import reroute_linears
 from ._norms import fuse_norms
 from ._stand_in import remove_stand_in
 
@@ -22,10 +22,10 @@ def _modules(model: nn.Module) -> list[nn.Module]:
 def patch(model: _Model) -> _Model:
     """Run a Qwen3.5, Qwen3.5-MoE or Qwen3-Next model's linear attention on the fused operators.
 
-    On the CPU, its RMSNorms and its MLPs' gates are fused too, and its Linear layers multiply in
-    fp32 where torch has no fast bf16 or fp16 matmul. Only this model changes, in place, and its
-    parameters and `state_dict` do not. A call that needs gradients runs the stock code, so use
-    `generate` or `torch.no_grad()`.
+    On the CPU, its RMSNorms and its MLPs' gates are fused too, and its Linear layers take a faster
+    matmul where torch picks a slow one. Only this model changes, in place, and its parameters and
+    `state_dict` do not. A call that needs gradients runs the stock code, so use `generate` or
+    `torch.no_grad()`.
     """
     modules = _modules(model)
     if not (mixers := [m for m in modules if type(m).__name__ in _MIXER_CLASSES]):
@@ -45,7 +45,7 @@ def patch(model: _Model) -> _Model:
     for mixer in mixers:
         FusedForward.install(mixer)
     fuse_norms(model)
-    widen_linears(model)
+    reroute_linears(model)
     return model
 
 
