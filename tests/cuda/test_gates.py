@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from ci.gates.cuda.graphs import graph_cases
 from ci.gates.cuda.machine_code import read_machine_code
 from ci.gates.cuda.traffic import BUDGETS, measure_traffic
 from ci.gates.report import read_report
+from prefillkit import ops
 from prefillkit.bench.workloads import Convolution, DeltaRule, Quantisation
 from prefillkit.ops.runtime.selection import route_cpu_tensors
 from tests.cuda.support import target_of, with_fault
@@ -98,6 +100,22 @@ def test_the_compiled_peers_compute_the_same(gpu, build_work):
         assert (theirs.float().view_as(expected) - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.parametrize("heads_done", [3, 1])
+def test_a_peer_that_skips_heads_is_not_timed(gpu, monkeypatch, heads_done):
+    def rule(*tokens, **options):
+        out, state = ops.reference.chunk_gated_delta_rule(*tokens, **options)
+        out[:, :, heads_done:] = 0
+        return out, state
+
+    rules = SimpleNamespace(chunk_gated_delta_rule=rule)
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", rules)
+    monkeypatch.setattr(timings, "find_spec", lambda _: True)
+    monkeypatch.setattr(timings, "device_microseconds", lambda calls: dict.fromkeys(calls, 2.0))
+    with route_cpu_tensors(gpu):
+        row = timings.time_workload("delta", DeltaRule([9, 5], 1, 3, CPU))
+    assert ("flash-linear-attention" in row["microseconds"]) == (heads_done == 3)
+
+
 def test_a_broken_peer_leaves_the_other_timings(monkeypatch, capsys):
     monkeypatch.setattr(timings, "peers", lambda *_: [("peer", lambda: 1 / 0)])
     monkeypatch.setattr(timings, "device_microseconds", lambda calls: dict.fromkeys(calls, 2.0))
@@ -125,3 +143,35 @@ print(prefillkit.__file__, on_gpu.targets_named("cuda")[0].backend.path)
 def test_a_missing_sanitizer_is_not_a_pass(monkeypatch, tmp_path):
     monkeypatch.setattr(hardware, "find_tool", lambda _: None)
     assert hardware._run_step("memcheck", tmp_path, tmp_path).startswith("NOT RUN")
+
+
+@pytest.fixture
+def gpu_machine(monkeypatch, tmp_path):
+    """Runs the GPU command beside a torch for CUDA 13, and gives the plugins that it laid out."""
+    (tmp_path / "torch.py").write_text(
+        "class cuda: is_available = lambda: True\nclass version: cuda = '13.0'\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(hardware, "compile_library", lambda *_: None)
+    monkeypatch.setattr(hardware, "_run_step", lambda *_: "passed")
+
+    def run(nvcc_release):
+        (tmp_path / "nvcc").write_text(f"#!/bin/sh\necho tools, release {nvcc_release}, V1\n")
+        (tmp_path / "nvcc").chmod(0o755)
+        variants = []
+        monkeypatch.setattr(hardware, "lay_out", lambda *given: variants.append(given[-1]))
+        assert hardware.main([]) == 0
+        return variants
+
+    return run
+
+
+def test_the_gpu_build_is_the_plugin_that_torch_asks_for(gpu_machine):
+    assert gpu_machine("12.8") == ["cu13"]
+
+
+def test_an_nvcc_that_predates_the_architectures_is_refused(gpu_machine, capsys):
+    with pytest.raises(SystemExit):
+        gpu_machine("12.6")
+    assert "is from CUDA 12.6; put 12.8 or later" in capsys.readouterr().err

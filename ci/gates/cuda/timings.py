@@ -37,6 +37,8 @@ _ROUNDS = 25
 _FLUSH_BYTES = 512 << 20
 #: The GPU idles for this many cycles first, so that Python has queued the whole call by its start.
 _HEAD_START_CYCLES = 10_000_000
+#: A relative error that is several times bf16's.
+_AGREEMENT = 0.05
 
 
 def device_microseconds(calls: Mapping[str, Call]) -> dict[str, float]:
@@ -75,7 +77,7 @@ def _flash_linear_attention(work: DeltaRule) -> Call:
     rules = importlib.import_module("fla.ops.gated_delta_rule")
     decoding = isinstance(work, DeltaUpdate)
     q, k, v, g, beta = work.tokens
-    return partial(
+    call = partial(
         rules.fused_recurrent_gated_delta_rule if decoding else rules.chunk_gated_delta_rule,
         *(q, k, v),
         g=g,
@@ -84,6 +86,13 @@ def _flash_linear_attention(work: DeltaRule) -> Call:
         output_final_state=True,
         cu_seqlens=work.cu_seqlens.long() if len(work.lengths) > 1 else None,
     )
+    # Its 0.4 takes grouped heads without complaint, and then does only the key heads' share.
+    theirs, ours = call()[0].float(), work.run().float()
+    if not (theirs - ours).norm() < _AGREEMENT * ours.norm():
+        raise ValueError(
+            "flash-linear-attention's output differs from ours; try its newest release"
+        )
+    return call
 
 
 def peers(work: Workload, compiled: Callable[..., Any]) -> Iterator[tuple[str, Call]]:
