@@ -52,6 +52,13 @@ FAULTS = {
         "pipe hazard: V reads UB at .* while V",
     ),
     "flag left set": skipped(CONV_KERNEL, "inbox_.close();", CONV, "left set"),
+    "stores left atomic": skipped("runtime/npu/core.h", "set_atomic_none();", CONV, "atomic mode"),
+    "cube's stores left atomic": skipped(
+        "runtime/npu/cube.h", "start_core();", CHUNK, "atomic mode is not reset, on the cube"
+    ),
+    "boundary left in L1": skipped(
+        "runtime/npu/cube.h", "set_l1_3d_size(uint64_t{0});", CHUNK, "boundary in L1"
+    ),
     "missing cross-core signal": skipped(
         CUBE, "signal_peer<PIPE_FIX>(kChangeReady);", CHUNK, "deadlock", "deadlock"
     ),

@@ -37,6 +37,7 @@ class ChunkCube {
 
   AICORE void run() {
     set_ffts_base_addr(plan_.ffts);
+    start_cube_core();
     await_peer(kConstantsReady);
     on_.identity.load(exchange_.identity);
     for (BlockScans scans(plan_); scans.next(scan_);) {

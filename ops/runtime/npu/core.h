@@ -27,6 +27,13 @@ AICORE inline GmRows<T> gm_rows(Gm first, int rows, int columns, int64_t stride)
   return GmRows<T>(reinterpret_cast<__gm__ T*>(first.address), {rows, columns}, {stride});
 }
 
+// A core keeps the modes that the last kernel left, such as stores that add. This and its two
+// callers reset those that Ascend C's InitSocState() does.
+AICORE inline void start_core() {
+  set_atomic_none();
+  set_mask_norm();
+}
+
 // Whatever pipe To is given from now on waits for all that From was given so far.
 template <pipe_t From, pipe_t To>
 AICORE inline void order() {

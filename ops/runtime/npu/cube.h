@@ -8,6 +8,14 @@ namespace pk::npu {
 constexpr int kL1Bytes = 512 * 1024;
 constexpr int kL0cBytes = 128 * 1024;
 
+// Every cube kernel starts here. Operands reach L0 by img2col, which would wrap around at a
+// boundary that is left set in L1.
+AICORE inline void start_cube_core() {
+  start_core();
+  set_l1_3d_size(uint64_t{0});
+  set_padding(uint64_t{0});
+}
+
 // A matrix in L1, as 16 x 16 fractals. Its transpose is another view of the same bytes.
 template <class T, int Rows, int Columns, bool Transposed = false>
 struct Matrix {

@@ -35,7 +35,7 @@ AICORE inline auto column_tile(Ub<float> first, int rows) {
 
 // Every vector kernel starts here. Returns the core's number within the launch.
 AICORE inline int start_vector_core() {
-  set_mask_norm();
+  start_core();
   set_vector_mask(-1, -1);
   return static_cast<int>(get_block_idx() * kVectorsPerBlock + get_subblockid());
 }

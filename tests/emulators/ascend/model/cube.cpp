@@ -15,6 +15,8 @@ constexpr int kFractal = kSide * kSide;
 // The rows of the matrix in L1 that each img2col reads.
 thread_local int source_rows[2];
 thread_local bool stores_one_matrix;
+// The last kernel may have left a boundary in L1, at which img2col wraps around.
+thread_local bool l1_is_unbounded;
 
 // L1 and L0C hold strips of 16 columns.
 int in_strips(int row, int column, int rows) {
@@ -41,6 +43,7 @@ template <class Place>
 void load_operand(Buffer buffer, half* dst, half* src, int rows, int columns, int src_rows,
                   int channels, bool is_plain, Place place) {
   const Instruction by = issue(PIPE_MTE1);
+  require(l1_is_unbounded, "the boundary in L1 is not reset");
   require(is_plain && rows == src_rows && columns == channels,
           "only whole matrices and 1 x 1 filters are modelled");
   require_aligned(src);
@@ -64,6 +67,7 @@ void require_rounding(uint64_t mode) {
 
 }  // namespace
 
+void set_l1_3d_size(uint64_t boundary) { l1_is_unbounded = boundary == 0; }
 void set_fmatrix(uint64_t shape) { source_rows[0] = image_rows(shape); }
 void set_fmatrix_b(uint64_t shape) { source_rows[1] = image_rows(shape); }
 void set_nd_para(uint64_t matrices) { stores_one_matrix = (matrices & 0xffff) == 1; }

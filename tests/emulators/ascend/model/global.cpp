@@ -34,6 +34,8 @@ std::vector<Counters> counters;
 bool checks_races;
 // From each key up to the next: the last write, and the reads since.
 std::map<uintptr_t, std::vector<Use>> uses;
+// The last kernel may have left its stores atomic.
+thread_local bool stores_are_plain;
 
 Counters& own_counters() { return counters[here().block * kCoresPerBlock + here().core]; }
 
@@ -81,6 +83,7 @@ void touch_global(const Instruction& by, Access access, const void* first, size_
   });
   require(region != regions.end(), access == kWrite ? "a store lies outside the call's outputs"
                                                     : "a load lies outside the call's tensors");
+  require(access == kRead || stores_are_plain, "the atomic mode is not reset");
   // However little is asked for, whole 32-byte sectors move.
   const int64_t moved = ((end - 1) / kBlockBytes - begin / kBlockBytes + 1) * kBlockBytes;
   Counters& own = own_counters();
@@ -99,3 +102,5 @@ PK_API void pk_model_allow(const Region* first, int32_t count, int32_t with_race
 PK_API const Counters* pk_model_counters() { return counters.data(); }
 
 }  // namespace emulator
+
+void set_atomic_none() { emulator::stores_are_plain = true; }

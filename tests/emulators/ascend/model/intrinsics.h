@@ -79,7 +79,12 @@ AlignedCopy copy_ubuf_to_gm_align_b16, copy_ubuf_to_gm_align_b32;
 void copy_gm_to_cbuf_multi_nd2nz_b16(void* dst, void* src, int, int matrices, int rows, int columns,
                                      int, int src_stride, int dst_rows, int dst_row_step, int);
 
-// cube.cpp
+// global.cpp
+void set_atomic_none();
+
+// cube.cpp. Only unpadded images are modelled, so the padding's value plays no part.
+inline void set_padding(uint64_t) {}
+void set_l1_3d_size(uint64_t boundary);
 void set_fmatrix(uint64_t shape);
 void set_fmatrix_b(uint64_t shape);
 using ImageToColumns = void(half* dst, half* src, int columns, int rows, int first_column,

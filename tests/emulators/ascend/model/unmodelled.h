@@ -11,9 +11,9 @@ using addr_cal_mode_t = int;
 
 using Unmodelled = void(...);
 Unmodelled copy_cbuf_to_gm, copy_gm_to_cbuf_multi_nd2nz_b32s, copy_gm_to_ubuf, copy_ubuf_to_gm,
-    create_cbuf_matrix, dcci, dsb, set_atomic_none, set_cmpmask, set_deqscale, set_flag, vcmpvs_lt,
-    vconv_f162s16z, vconv_f322f32f, vconv_f322f32z, vconv_f322s32r, vconv_f322s32z, vconv_s162f16,
-    vconv_s322f32, vdiv, vector_dup, vgather, vsel, wait_flag;
+    create_cbuf_matrix, dcci, dsb, set_cmpmask, set_deqscale, set_flag, vcmpvs_lt, vconv_f162s16z,
+    vconv_f322f32f, vconv_f322f32z, vconv_f322s32r, vconv_f322s32z, vconv_s162f16, vconv_s322f32,
+    vdiv, vector_dup, vgather, vsel, wait_flag;
 int64_t get_block_num();
 int64_t get_subblockdim();
 
