@@ -1,11 +1,22 @@
 """The everyday sessions: tests and lint."""
 
+import re
+from pathlib import Path
+
 import nox
 
 from ..environments import ROOT, install_groups, install_project
 from ..toolchains import conda_prefix
 
 _NATIVE_SOURCES = ("*.h", "*.hpp", "*.c", "*.cpp", "*.cu", "*.cuh")
+_VERSION_SENSITIVE_TESTS = (
+    "tests/test_patch.py",
+    "tests/test_linear.py",
+    "tests/test_norms.py",
+    "tests/ops/test_torch_library.py",
+    "tests/distributed/test_qwen3_5.py",
+    "tests/distributed/test_deepseek_v4.py",
+)
 
 
 @nox.session
@@ -15,6 +26,24 @@ def tests(session: nox.Session) -> None:
     # flash-linear-attention is only read as an independent reference, so it needs no GPU packages.
     session.install("--quiet", "--no-deps", "fla-core")
     session.run("pytest", *session.posargs)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """Run the tests that lean on torch and transformers, on the oldest of each that is allowed."""
+    project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+    allowed = (*project["dependencies"], *project["optional-dependencies"]["transformers"])
+    pins = [
+        f"{floor[1]}=={floor[2]}"
+        for requirement in allowed
+        if (floor := re.match(r"(torch|transformers)>=([\d.]+)", requirement))
+    ]
+    constraints = Path(session.create_tmp()).absolute() / "oldest.txt"
+    constraints.write_text("\n".join(pins))
+    session.env["UV_CONSTRAINT"] = constraints.as_uri()
+    install_project(session, "test")
+    session.log(f"testing on {' and '.join(pins)}")
+    session.run("pytest", "-q", *(session.posargs or _VERSION_SENSITIVE_TESTS))
 
 
 @nox.session
