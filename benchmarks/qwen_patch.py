@@ -89,17 +89,16 @@ def main() -> None:
         caches[name] = models[name](prompt, logits_to_keep=1).cache
 
     def decode(name: str) -> None:
-        for _ in range(8):
-            models[name](prompt[:, :1], cache=caches[name])
+        models[name](prompt[:, :1], cache=caches[name])
 
     title = f"{options.shape}, {options.dtype}, {cpu_model()}, {torch.get_num_threads()} threads"
     table = Table("", *models, "over stock", "over Linear only", title=title)
     for label, step, rounds in (
         (f"first token of {options.tokens} (ms)", prefill, options.rounds),
-        ("8 decode steps (ms)", decode, 3 * options.rounds),
+        ("decode step (ms)", decode, 20 * options.rounds),
     ):
         timings = time_in_turns({name: partial(step, name) for name in models}, rounds, CPU)
-        times = (f"{timings.median(name) * 1e3:.0f}" for name in models)
+        times = (f"{timings.median(name) * 1e3:.1f}" for name in models)
         ratios = (f"{timings.ratio(name, to='patched'):.2f}x" for name in ("stock", "Linear only"))
         table.add_row(label, *times, *ratios)
     peaks = (f"{peak_mib(partial(prefill, name)):.0f}" for name in models)
