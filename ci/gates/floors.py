@@ -1,5 +1,6 @@
 """The committed speed floors."""
 
+import sys
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
@@ -25,27 +26,34 @@ class Floors:
             self._targets = read_toml(path)
         except ValueError as error:
             raise GateError(error) from error
+        self._path = path
         if (version := self._targets.pop("version", None)) != _VERSION:
             raise GateError(f"{path} has version {version!r}, expected {_VERSION}")
         for target, entries in self._targets.items():
             if not isinstance(entries, dict):
                 raise GateError(f"{path}: {target} is {entries!r}, expected a table of floors")
+            # Only a warning, so that a file that an earlier release read still opens.
             for key, value in entries.items():
-                self._check(f"{path}: {target}.{key}", key, value)
+                if slip := self._slip(target, key, value):
+                    print(f"warning: {slip}", file=sys.stderr)
 
-    def _check(self, label: str, key: str, value: object) -> None:
+    def _slip(self, target: str, key: str, value: object) -> str | None:
+        label = f"{self._path}: {target}.{key}"
         if key == "same_as":
             if not isinstance(value, str) or value not in self._targets:
-                raise GateError(f"{label} is {value!r}, expected one of {', '.join(self._targets)}")
+                return f"{label} is {value!r}, expected one of {', '.join(self._targets)}"
         elif key not in _OPERATORS:
-            raise GateError(f"{label} is unknown, expected same_as or {', '.join(_OPERATORS)}")
+            return f"{label} is unknown, expected same_as or {', '.join(_OPERATORS)}"
         elif isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < inf:
-            raise GateError(f"{label} is {value!r}, expected a number above 0, such as 0.25")
+            return f"{label} is {value!r}, expected a number above 0, such as 0.25"
+        return None
 
     def find(self, target: str, workload: str) -> Floor | None:
         """The target's own floor, or else that of the target which it is the `same_as`."""
         operator = workload.partition("/")[0]
-        for source in (target, self._targets.get(target, {}).get("same_as")):
-            if share := self._targets.get(source, {}).get(operator):
+        for source in (target, str(self._targets.get(target, {}).get("same_as"))):
+            if (share := self._targets.get(source, {}).get(operator)) is not None:
+                if slip := self._slip(source, operator, share):
+                    raise GateError(slip)
                 return Floor(share, source)
         return None

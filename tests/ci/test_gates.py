@@ -134,7 +134,15 @@ def test_a_targets_own_floor_comes_before_a_borrowed_one(tmp_path):
     assert Floors(path).find("b", "delta/any") == Floor(0.2, "a")
 
 
-BAD_ENTRIES = ("conv = 0", "conv = nan", 'quant = "5%"', "cnov = 0.5", 'same_as = "cpu"')
+@pytest.mark.parametrize("entry", ['quant = "5%"', "cnov = 0.5", 'same_as = "cpu"'])
+def test_a_slip_in_a_floor_that_is_not_used_is_a_warning(entry, tmp_path, capsys):
+    path = tmp_path / "floors.toml"
+    path.write_text(f"version = 1\n[a]\nconv = 0.1\n{entry}")
+    assert Floors(path).find("a", "conv/any") == Floor(0.1, "a")
+    assert f"warning: {path}: a.{entry.split()[0]} is" in capsys.readouterr().err
+
+
+BAD_ENTRIES = ("conv = 0", "conv = nan", 'conv = "5%"', "conv = true")
 
 
 @pytest.mark.parametrize(
