@@ -39,8 +39,8 @@ def _dtypes_without_a_kernel() -> tuple[torch.dtype, ...]:
 def _mkl_is_slow() -> bool:
     cpuinfo = Path("/proc/cpuinfo")
     return (
-        torch.backends.mkl.is_available()
-        and torch.backends.mkldnn.is_available()
+        torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+        and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and cpuinfo.exists()
         and "AuthenticAMD" in cpuinfo.read_text()
@@ -99,7 +99,7 @@ def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dtype == torch.float32:
         return _multiply(x, weight, bias).contiguous()
     output = _allocate(x, weight, bias)
-    inputs, outputs = (t.flatten(0, -2).split(_TILE_ROWS) for t in (x, output))
+    inputs, outputs = (torch.split(t.flatten(0, -2), _TILE_ROWS) for t in (x, output))
     for rows, results in zip(inputs, outputs, strict=True):
         rows = rows.float()
         for start in range(0, len(weight), _TILE_OUTPUTS):
