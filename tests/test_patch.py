@@ -248,8 +248,11 @@ def test_the_stock_path_compiles_too():
     stock, patched = (model.model.layers[0].linear_attn for model in pair())
     hidden = torch.randn(1, 5, 64)
     with torch.enable_grad():
-        output = torch.compile(patched, fullgraph=True, backend="eager")(hidden)
-        assert output.requires_grad and torch.equal(output, stock(hidden))
+        expected, output = (
+            torch.compile(layer, fullgraph=True, backend="eager")(hidden)
+            for layer in (stock, patched)
+        )
+    assert output.requires_grad and torch.equal(output, expected)
 
 
 def test_only_this_model_changes_and_unpatch_undoes_it(tmp_path):

@@ -62,3 +62,4 @@ def lint(session: nox.Session) -> None:
     session.run("zizmor", "--offline", "--quiet", ".github")
     install_project(session, "test")
     session.run("mypy", "--strict", "-p", "prefillkit", "-p", "ci", "-m", "noxfile")
+    session.run("mypy", "--strict", "benchmarks")
