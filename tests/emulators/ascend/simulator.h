@@ -62,6 +62,10 @@ void store_rounded(Global& global, Source& tile) {
 #define __global__ static
 #define get_block_idx() emulator::here().block
 #define get_subblockid() (emulator::here().core - 1)
+// The simulator has none of these modes.
+#define set_atomic_none()
+#define set_l1_3d_size(boundary)
+#define set_padding(value)
 #define set_ffts_base_addr emulator::set_ffts_address
 #define ffts_cross_core_sync(pipe, message) emulator::raise_ffts_flag(message, {})
 #define wait_flag_dev emulator::await_ffts_flag
