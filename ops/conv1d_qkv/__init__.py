@@ -89,7 +89,7 @@ def causal_conv1d_qkv(
             has_initial_state, "conv_states", count, device
         )
 
-    packed = native.conv1d_qkv(
+    packed = native.operator_for(conv_states)(
         batched,
         out_dtype,
         weight if weight.ndim == 2 else weight.squeeze(1),

@@ -1,6 +1,7 @@
 """The registered operator `prefillkit::_conv1d_qkv`, and its call into the C ABI."""
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_int64
 
 import torch
@@ -112,12 +113,19 @@ def _kernel(
     return out
 
 
-register(
-    "_conv1d_qkv(Tensor x, ScalarType out_dtype, Tensor weight, Tensor? bias, SymInt q_dim, "
-    "SymInt k_dim, SymInt head_dim, int flags, Tensor? cu_seqlens, Tensor(a!)? conv_states, "
+_SCHEMA = (
+    "(Tensor x, ScalarType out_dtype, Tensor weight, Tensor? bias, SymInt q_dim, SymInt k_dim, "
+    "SymInt head_dim, int flags, Tensor? cu_seqlens, Tensor(a!)? conv_states, "
     "Tensor? cache_indices, Tensor? has_initial_state, bool all_have_state, bool history_first, "
-    "Tensor? accepted, SymInt pad_slot_id) -> Tensor",
-    _kernel,
-    _allocate,
+    "Tensor? accepted, SymInt pad_slot_id) -> Tensor"
 )
-conv1d_qkv = torch.ops.prefillkit._conv1d_qkv.default
+register("_conv1d_qkv" + _SCHEMA, _kernel, _allocate)
+register("_conv1d_qkv_stateless" + _SCHEMA.replace("(a!)", ""), _kernel, _allocate)
+_WITH_STATES = torch.ops.prefillkit._conv1d_qkv.default
+_STATELESS = torch.ops.prefillkit._conv1d_qkv_stateless.default
+
+
+def operator_for(conv_states: Tensor | None) -> Callable[..., Tensor]:
+    """Inductor crashes on an operator with one result whose only written argument is None."""
+    operator: Callable[..., Tensor] = _STATELESS if conv_states is None else _WITH_STATES
+    return operator

@@ -55,7 +55,7 @@ def _convolve(
 ) -> Tensor:
     """The plain convolution of [B, D, T], with channels last in memory only if x has them so."""
     tokens = x.mT
-    flat: Tensor = native.conv1d_qkv(
+    flat = native.operator_for(states)(
         tokens if bounds is None else tokens.flatten(0, 1)[None],
         x.dtype,
         weight,
