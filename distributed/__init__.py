@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from .collectives import RankMismatchError
 from .gated_delta import cp_causal_conv1d_qkv, cp_chunk_gated_delta_rule
 from .mesh import init_mesh
+from .models import check_transformers_version
 from .plan import PrefillPlan, plan_prefill
 from .registry import parallelize, supported_models
 
@@ -37,4 +38,5 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    check_transformers_version()
     return getattr(import_module(_LAZY_MODULES[name], __name__), name)

@@ -30,6 +30,15 @@ def test_the_readme_example_runs(capsys):
     assert "[1, 2048, 24, 128]" in capsys.readouterr().out
 
 
+def test_the_subpackages_load_on_first_use():
+    script = (
+        "import sys, prefillkit; assert 'prefillkit.distributed' not in sys.modules;"
+        "prefillkit.distributed.parallelize, prefillkit.compat.causal_conv1d_fn;"
+        "assert not hasattr(prefillkit, 'other')"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_doctor_names_the_level_in_use(capsys):
     assert cli.main(["doctor"]) == 0
     assert re.search(rf"cpu +{CpuBackend().isa} on", capsys.readouterr().out)

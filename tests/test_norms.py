@@ -59,6 +59,21 @@ def test_hooks_inside_the_mlp_run(hooked):
     assert not mlp(torch.randn(2, 64)).any()
 
 
+def test_a_global_hook_sees_the_activation():
+    mlp, seen = layers()[1].mlp, []
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+        mlp(torch.randn(2, 64))
+    assert mlp.act_fn in seen
+
+
+def test_another_gate_activation_is_kept():
+    norms = [layer.linear_attn.norm for layer in layers()]
+    x, gate = torch.randn(2, 3, len(norms[0].weight))
+    for norm in norms:
+        norm.activation = "sigmoid"
+    assert torch.equal(*(norm(x, gate) for norm in norms))
+
+
 def test_another_librarys_forward_is_kept():
     model = build()
     model.model.norm.forward = torch.zeros_like

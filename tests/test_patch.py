@@ -244,6 +244,43 @@ def test_gradients_take_the_stock_path():
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
+def test_forward_mode_derivatives_take_the_stock_path():
+    inputs, direction = torch.randn(2, 1, 20, 64)
+
+    def tangent(model):
+        model.requires_grad_(False).set_attn_implementation("eager")
+        return torch.func.jvp(
+            lambda x: model(inputs_embeds=x, use_cache=False).logits, (inputs,), (direction,)
+        )[1]
+
+    stock, patched = map(tangent, pair())
+    assert stock.any() and torch.equal(patched, stock)
+
+
+def test_a_hook_can_train_inside_a_frozen_layer():
+    gradients = []
+    for model in pair():
+        steering = torch.ones((), requires_grad=True)
+        mixer = model.requires_grad_(False).model.layers[0].linear_attn
+        mixer.in_proj_qkv.register_forward_hook(lambda _, __, output, s=steering: output * s)
+        with torch.enable_grad():
+            model(ids(1, 20), labels=ids(1, 20)).loss.backward()
+        gradients.append(steering.grad)
+    torch.testing.assert_close(*gradients, **CLOSE)
+
+
+def test_float64_takes_the_stock_path():
+    assert torch.equal(*(model.double()(ids(1, 9)).logits for model in pair()))
+
+
+def test_inductor_compiles_a_prefill():
+    stock, patched = (model.model.layers[0].linear_attn for model in pair())
+    hidden = torch.randn(1, 20, 64)
+    torch.testing.assert_close(
+        torch.compile(patched, fullgraph=True)(hidden), stock(hidden), **CLOSE
+    )
+
+
 def test_the_stock_path_compiles_too():
     stock, patched = (model.model.layers[0].linear_attn for model in pair())
     hidden = torch.randn(1, 5, 64)
@@ -299,6 +336,9 @@ def test_what_is_unsupported_is_named(monkeypatch):
     monkeypatch.setattr("transformers.__version__", "5.2.0")
     with pytest.raises(RuntimeError, match=r"is 5\.2\.0, expected .* pip install"):
         prefillkit.patch(model)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install"):
+        _ = prefillkit.distributed.MtpDraft
 
 
 def test_the_example_takes_a_checkpoint_folder(tmp_path, monkeypatch, capsys):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache
 
+from ...ops.runtime.checks import in_forward_mode
 from ..collectives import fingerprint
 from .family import Parallelism, Prefill, replaced_forwards
 from .segments import Segments
@@ -158,6 +159,8 @@ class _SplitDecoder:
                 "context parallelism has no backward pass, but an input or a weight requires "
                 "grad: run under torch.no_grad()"
             )
+        if in_forward_mode():
+            raise RuntimeError("context parallelism has no forward-mode derivative")
         if _is_packed(kwargs):
             raise ValueError(
                 "position_ids restart or cu_seq_lens_q is given, as for packed sequences; "

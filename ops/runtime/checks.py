@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -52,6 +53,13 @@ def check_tensor(
             f"{name} requires grad, but this operator is forward-only; "
             "call it under torch.no_grad() or detach the input"
         )
+    if in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ValueError(f"{name} has a tangent, but this operator has no derivative; detach it")
+
+
+def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is on, as it is inside torch.func.jvp."""
+    return forward_ad._current_level >= 0
 
 
 def check_pool(name: str, pool: Tensor, device: torch.device, shape: Shape) -> None:

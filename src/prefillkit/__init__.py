@@ -1,9 +1,18 @@
 """Fused prefill kernels and context parallelism for Qwen3.5 and DeepSeek-V4."""
 
+from importlib import import_module
 from importlib.metadata import version
+from types import ModuleType
 
 from . import ops
 from ._patch import patch, unpatch
 
 __version__ = version("prefillkit")
 __all__ = ["__version__", "ops", "patch", "unpatch"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # On first use, so that `import prefillkit` does not load torch.distributed's mesh.
+    if name not in ("compat", "distributed"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f".{name}", __name__)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ._stand_in import StandIn, has_stock_forward, is_plain_cpu_tensor, needs_gradients
+from ._stand_in import StandIn, has_stock_forward, is_hooked, is_plain_cpu_tensor, needs_gradients
 from .ops.gated_norm import gated_norm
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -24,7 +24,7 @@ class FusedGatedNorm(StandIn):
 
     def __call__(self, hidden_states: Tensor, gate: Tensor) -> Tensor:
         weight, eps = self.layer.weight, self.layer.variance_epsilon
-        if not _can_fuse(hidden_states, weight, gate):
+        if self.layer.activation != "silu" or not _can_fuse(hidden_states, weight, gate):
             return self.stock(hidden_states, gate)
         output: Tensor = gated_norm(hidden_states, weight, gate, eps, 0.0)
         return output
@@ -66,8 +66,7 @@ def fuse_norms(model: nn.Module) -> None:
 
 def _is_plain_silu(activation: nn.Module) -> bool:
     """A hook on the activation needs the very tensor that fusing leaves out."""
-    hooked = activation._forward_hooks or activation._forward_pre_hooks
-    return type(activation).__name__ in ("SiLUActivation", "SiLU") and not hooked
+    return type(activation).__name__ in ("SiLUActivation", "SiLU") and not is_hooked(activation)
 
 
 def _can_fuse(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:

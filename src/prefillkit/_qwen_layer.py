@@ -9,8 +9,9 @@ from transformers.integrations.accelerate import force_accelerate_hooks
 
 from . import ops
 from ._packing import bounds_of
-from ._stand_in import StandIn
+from ._stand_in import StandIn, is_hooked, needs_gradients
 from .distributed.models.qwen3_5.mixer import advance_conv_cache, gates
+from .ops.runtime.checks import in_forward_mode
 
 #: q, k, v, g and beta.
 _Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -27,7 +28,7 @@ class FusedForward(StandIn):
         **kwargs: Any,
     ) -> Tensor:
         cache = kwargs.pop("cache_params", cache)
-        if torch.is_grad_enabled() and self._needs_gradients(hidden_states, cache):
+        if hidden_states.dtype == torch.float64 or self._may_need_gradients(hidden_states, cache):
             return self.stock(hidden_states, cache=cache, attention_mask=attention_mask, **kwargs)
         if attention_mask is not None:
             hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
@@ -37,11 +38,13 @@ class FusedForward(StandIn):
         output: Tensor = _forward(self.layer, hidden_states, cache, bounds)
         return output
 
-    def _needs_gradients(self, hidden: Tensor, cache: Any) -> bool:
+    def _may_need_gradients(self, hidden: Tensor, cache: Any) -> bool:
+        if not torch.is_grad_enabled():
+            return in_forward_mode()
         state = None if cache is None else cache.get_recurrent_state(self.layer.layer_idx)
-        return any(
-            t is not None and t.requires_grad for t in (hidden, state, *self.layer.parameters())
-        )
+        tensors = (t for t in (hidden, state, *self.layer.parameters()) if t is not None)
+        # A hook on a projection can bring in a tensor that is being trained.
+        return needs_gradients(*tensors) or any(map(is_hooked, self.layer.children()))
 
 
 @force_accelerate_hooks("conv1d")

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module
+
+from .ops.runtime.checks import in_forward_mode
 
 
 class StandIn:
@@ -42,7 +45,16 @@ def has_stock_forward(layer: nn.Module) -> bool:
 
 
 def needs_gradients(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    return in_forward_mode() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
+
+
+def is_hooked(layer: nn.Module) -> bool:
+    return bool(
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or module._global_forward_hooks
+        or module._global_forward_pre_hooks
+    )
 
 
 def is_plain_cpu_tensor(tensor: Tensor) -> bool:

@@ -54,6 +54,8 @@ def refusals_at_a_prefill():
         model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))
     with pytest.raises(RuntimeError, match="no backward pass"):
         model(inputs_embeds=torch.zeros(1, 6, 48, requires_grad=True))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        model(ids)
     cache = model(ids).cache
     with pytest.raises(ValueError, match=r"attention_mask has shape \(1, 6\), expected \(1, 12\)"):
         model(ids, attention_mask=torch.ones_like(ids), cache=cache)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from prefillkit import ops
@@ -70,6 +71,13 @@ def test_traces_as_one_graph(name, dynamic):
     assert outcome(compiled, call) == outcome(function, call)
 
 
+@pytest.mark.parametrize("name", calls())
+def test_inductor_compiles_each_form(name):
+    function, call = calls()[name]
+    torch.compiler.reset()
+    assert outcome(torch.compile(function, fullgraph=True), call) == outcome(function, call)
+
+
 def test_inductor_updates_the_pools():
     def layer(conv, delta, quant):
         return (
@@ -86,6 +94,15 @@ def test_inductor_updates_the_pools():
     torch.testing.assert_close(
         compiled(*map(cloned, inputs)), layer(*map(cloned, inputs)), rtol=0, atol=0
     )
+
+
+def test_a_forward_mode_tangent_is_refused():
+    call = conv_call()
+    with forward_ad.dual_level():
+        ops.causal_conv1d_qkv(**call)
+        call["x"] = forward_ad.make_dual(call["x"], torch.ones_like(call["x"]))
+        with pytest.raises(ValueError, match="x has a tangent"):
+            ops.causal_conv1d_qkv(**call)
 
 
 def test_slices_of_a_fused_projection_are_not_copied():

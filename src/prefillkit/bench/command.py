@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 import prefillkit
 from prefillkit.ops.runtime.cpu import CpuBackend
@@ -41,7 +41,14 @@ def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
 
 
 def _table(title: str, results: Sequence[Measurement]) -> Table:
-    table = Table("workload", "ms", "vs plain torch", "share of limit", "limit", title=title)
+    table = Table(
+        Column("workload", no_wrap=True),
+        *("ms", "vs plain torch", "share of limit", "limit"),
+        title=title,
+        caption="BF16 dot products can take the delta rule past an fp32 matmul."
+        if any(r.share_of_limit > 1 and r.workload.startswith("delta/") for r in results)
+        else None,
+    )
     for r in results:
         cells = f"{r.milliseconds:.2f}", f"{r.speedup:.1f}x", f"{r.share_of_limit:.0%}"
         table.add_row(r.workload, *cells, r.limit)
