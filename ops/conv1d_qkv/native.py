@@ -121,11 +121,11 @@ _SCHEMA = (
 )
 register("_conv1d_qkv" + _SCHEMA, _kernel, _allocate)
 register("_conv1d_qkv_stateless" + _SCHEMA.replace("(a!)", ""), _kernel, _allocate)
-_WITH_STATES = torch.ops.prefillkit._conv1d_qkv.default
-_STATELESS = torch.ops.prefillkit._conv1d_qkv_stateless.default
+conv1d_qkv = torch.ops.prefillkit._conv1d_qkv.default
+_stateless = torch.ops.prefillkit._conv1d_qkv_stateless.default
 
 
 def operator_for(conv_states: Tensor | None) -> Callable[..., Tensor]:
     """Inductor crashes on an operator with one result whose only written argument is None."""
-    operator: Callable[..., Tensor] = _STATELESS if conv_states is None else _WITH_STATES
+    operator: Callable[..., Tensor] = _stateless if conv_states is None else conv1d_qkv
     return operator
