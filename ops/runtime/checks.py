@@ -53,7 +53,7 @@ def check_tensor(
             f"{name} requires grad, but this operator is forward-only; "
             "call it under torch.no_grad() or detach the input"
         )
-    if in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:
+    if in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise ValueError(f"{name} has a tangent, but this operator has no derivative; detach it")
 
 
