@@ -8,7 +8,6 @@ import torch
 
 import prefillkit
 from prefillkit import ops
-from prefillkit.distributed.models import TRANSFORMERS_SERIES
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.plugins import installed_plugins
@@ -72,9 +71,12 @@ def _extras() -> Iterator[Finding]:
         except metadata.PackageNotFoundError:
             yield True, package, f"not installed; optional: {install}"
             continue
-        # The operators work beside any release, so this is no problem in itself.
-        if package == "transformers" and not version.startswith(f"{TRANSFORMERS_SERIES}."):
-            version += f"; patch and parallelize need {TRANSFORMERS_SERIES}.x: {install}"
+        # The operators work beside any release, so another one is no problem in itself.
+        if package == "transformers" and torch.distributed.is_available():
+            from prefillkit.distributed.models import TRANSFORMERS_SERIES
+
+            if not version.startswith(f"{TRANSFORMERS_SERIES}."):
+                version += f"; patch and parallelize need {TRANSFORMERS_SERIES}.x: {install}"
         yield True, package, version
 
 

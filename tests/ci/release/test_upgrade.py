@@ -11,6 +11,7 @@ from ci.release.local_index import local_index
 from ci.release.rehearsal import pip_install, rehearse
 from ci.release.source import ROOT
 from ci.release.steps import ReleaseError
+from ci.toml import read_toml
 from prefillkit.ops.runtime.cpu import CpuBackend
 from tests.ci.release.stand_ins import make_wheel
 
@@ -19,7 +20,8 @@ EXTRA = 'Provides-Extra: cu13\nRequires-Dist: prefillkit-cu13>=0.1; extra == "cu
 
 def core_wheel(folder, version, plugin_abi=1):
     files = {"prefillkit/ops/runtime/libprefillkit_cpu.so": CpuBackend().path.read_bytes()}
-    for package, source in (("prefillkit", "src/prefillkit"), ("prefillkit/ops", "ops")):
+    packages = read_toml(ROOT / "pyproject.toml")["tool"]["scikit-build"]["wheel"]["packages"]
+    for package, source in packages.items():
         for path in (ROOT / source).rglob("*.py"):
             files[f"{package}/{path.relative_to(ROOT / source)}"] = path.read_text()
     files["prefillkit/ops/runtime/plugins.py"] += f"OLDEST_PLUGIN_ABI = {plugin_abi}\n"
