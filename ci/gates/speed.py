@@ -21,6 +21,8 @@ from .report import GateError, write_report
 from .targets import MAY_REFUSE, Target
 
 _ROUNDS = 9
+#: A single one can be several times too slow, and flatter the reported speed-up.
+_PLAIN_ROUNDS = 3
 #: A burst of other work can spoil one measurement, but it cannot make a slow kernel fast.
 _ATTEMPTS = 3
 
@@ -87,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             device = targets[0].device
             workload = workloads.build(name, device)
             # Once for all levels and attempts: it is slow, and only reported.
-            plain = time_in_turns({"plain": workload.plain}, 1, device).median("plain")
+            plain = time_in_turns({"plain": workload.plain}, _PLAIN_ROUNDS, device).median("plain")
             results += [judge(name, workload, plain, target, floors) for target in targets]
         print_results(results)
         passed = all(result.passed for result in results)

@@ -116,8 +116,8 @@ def test_plain_torch_is_timed_once_for_all_levels_and_attempts(clock, monkeypatc
     assert speed.main(["--report", str(tmp_path / "report.json")]) == 1
     results = report.read_report(tmp_path / "report.json")["results"]
     assert [result["speedup"] for result in results] == pytest.approx([8, 4])
-    # To warm up, to choose the repeats, and to be timed.
-    assert len(plain_calls) == 3
+    # To warm up, to choose the repeats, and for three rounds.
+    assert len(plain_calls) == 5
 
 
 def test_a_missing_floor_fails(clock, tmp_path, capsys):
