@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from ._stand_in import StandIn, has_stock_forward, is_hooked, is_plain_cpu_tensor, needs_gradients
 from .ops.gated_norm import gated_norm
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+from .ops.runtime.checks import FLOATS
 
 
 class FusedNorm(StandIn):
@@ -76,7 +75,7 @@ def _can_fuse(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
         return False
     tensors = [t for t in (x, weight, gate) if t is not None]
     return (
-        all(is_plain_cpu_tensor(t) and t.dtype in _FLOATS for t in tensors)
+        all(is_plain_cpu_tensor(t) and t.dtype in FLOATS for t in tensors)
         and not needs_gradients(*tensors)
         and x.dim() > 0
         and x.numel() > 0
