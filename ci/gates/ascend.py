@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
+from ci.emulators.ascend import EmulatedNpu
 from prefillkit import ops
 from prefillkit.ops.runtime.selection import route_cpu_tensors
-from tests.emulators.ascend import EmulatedNpu
 
 from .cases.case import BF16, QWEN_HEADS, bounds
 from .report import write_report

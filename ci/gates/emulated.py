@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
+from ci.emulators.cuda import A100, H100, EmulatedGpu, Mode
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.plugins import find_plugin
-from tests.emulators.cuda import A100, H100, EmulatedGpu, Mode
 
 from ..variants import variant_named
 from .accuracy import run_and_report

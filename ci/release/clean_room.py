@@ -12,7 +12,7 @@ from pathlib import Path
 from .source import ROOT
 from .steps import run
 
-_COPIED = ("ci", "examples", "tests/emulators")
+_COPIED = ("ci", "examples")
 #: Without bytecode, each start of a gate would compile torch again.
 _UNSET = ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "PREFILLKIT_CPU_ISA", "PREFILLKIT_DEBUG")
 

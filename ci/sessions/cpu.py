@@ -9,7 +9,7 @@ import nox
 from ..environments import BUILD, ROOT, install_project
 from ..toolchains import conda_prefix
 
-_EMULATORS = ROOT / "tests" / "emulators" / "cpu"
+_EMULATORS = ROOT / "ci" / "emulators" / "cpu"
 #: The tests that take another library, without the convolution's matrix, which varies only sizes.
 _KERNEL_TESTS = (
     "tests/ops/test_accuracy.py",

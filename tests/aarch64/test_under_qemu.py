@@ -6,10 +6,10 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from ci.emulators.cpu.relayed import relayed
 from ci.gates.accuracy import run_cases
 from ci.gates.cases import all_cases
 from ci.gates.targets import Target
-from tests.emulators.cpu.relayed import relayed
 from tests.ops.test_gated_norm import DTYPES, check_gated_norm, norm_inputs
 
 

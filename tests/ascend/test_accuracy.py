@@ -5,12 +5,12 @@ import zlib
 import pytest
 import torch
 
+from ci.emulators.ascend import EmulatedNpu
 from ci.gates.accuracy import judge
 from ci.gates.cases import Feature, all_cases
 from ci.gates.cases.conv1d_qkv import Conv
 from ci.gates.cases.gated_delta import Delta
 from ci.gates.targets import Target
-from tests.emulators.ascend import EmulatedNpu
 
 CPU = torch.device("cpu")
 #: One core, an odd few, and the two sizes that A2 and A3 come in.

@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 
-from tests.emulators.ascend import build
+from ci.emulators.ascend import build
 
 ENTRY_POINTS = [
     f"pk_{operator}{phase}"

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from ci.emulators.ascend import EmulatedNpu, build
 from ci.gates import ascend as gate
 from ci.gates.accuracy import judge
 from ci.gates.cases.conv1d_qkv import Conv
 from ci.gates.cases.gated_delta import Delta
 from ci.gates.targets import Target
-from tests.emulators.ascend import EmulatedNpu, build
 
 CONV = Conv((150,), states="all").named("planted")
 CHUNK = Delta((150,)).named("planted")

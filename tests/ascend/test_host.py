@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ci.emulators.ascend import EmulatedNpu
 from ci.gates.cases.gated_delta import Delta
 from prefillkit import ops
 from prefillkit.ops.runtime import ascend, plugins, selection
 from prefillkit.ops.runtime.selection import route_cpu_tensors
-from tests.emulators.ascend import EmulatedNpu
 
 
 def call_on(backend, length=5):

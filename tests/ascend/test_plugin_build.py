@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from ci.emulators.ascend import build
 from ci.plugins import stage
 from ci.variants import variant_named
-from tests.emulators.ascend import build
 
 
 @pytest.fixture

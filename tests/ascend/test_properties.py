@@ -5,12 +5,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ci.emulators.ascend import EmulatedNpu
 from ci.gates.cases.conv1d_qkv import Conv
 from ci.gates.cases.gated_delta import Delta
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native
 from prefillkit.ops.runtime.selection import route_cpu_tensors
-from tests.emulators.ascend import EmulatedNpu
 
 CPU = torch.device("cpu")
 FLOATS = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])

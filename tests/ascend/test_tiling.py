@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ci.emulators.ascend import EmulatedNpu
 from ci.gates.cases.case import QWEN_HEADS, TP_SIZES
-from tests.emulators.ascend import EmulatedNpu
 
 UB_BYTES = 184 * 1024
 #: Vector passes over an element of Q or K, and of V.

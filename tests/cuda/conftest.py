@@ -2,8 +2,8 @@
 
 import pytest
 
+from ci.emulators.cuda import H100, EmulatedGpu
 from ci.gates.cuda.build import cuda_builds
-from tests.emulators.cuda import H100, EmulatedGpu
 
 
 def pytest_addoption(parser):

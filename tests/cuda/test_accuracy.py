@@ -5,12 +5,12 @@ from functools import cache
 
 import pytest
 
+from ci.emulators.cuda import A100, H100, L4, EmulatedGpu
 from ci.gates.accuracy import judge
 from ci.gates.cases import Feature, all_cases
 from ci.gates.cuda.cases import SPLIT, cuda_cases
 from ci.gates.cuda.machine_code import kernel_name
 from tests.cuda.support import kernels_run, outcome, target_of
-from tests.emulators.cuda import A100, H100, L4, EmulatedGpu
 
 CASES = [case for case in all_cases() if not case.large] + cuda_cases()
 

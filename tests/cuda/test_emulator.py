@@ -10,11 +10,11 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from ci.emulators.cuda import H100, EmulatedGpu, Mode
 from ci.gates.cases.conv1d_qkv import Conv
 from ci.gates.cases.gated_delta import Delta
 from ci.gates.cases.transpose_quant import Quant
 from tests.cuda.support import outcome, with_fault
-from tests.emulators.cuda import H100, EmulatedGpu, Mode
 
 SPLIT = Delta((800,), heads=1, value_size=16)
 #: The kernel, a pattern and its replacement, what to run, and what the emulator must say.

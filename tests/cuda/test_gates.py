@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ci.emulators.cuda import H100, EmulatedGpu, Mode
 from ci.gates.cuda import hardware, on_gpu, speed, timings
 from ci.gates.cuda.graphs import graph_cases
 from ci.gates.cuda.machine_code import read_machine_code
@@ -20,7 +21,6 @@ from prefillkit import ops
 from prefillkit.bench.workloads import Convolution, DeltaRule, Quantisation
 from prefillkit.ops.runtime.selection import route_cpu_tensors
 from tests.cuda.support import target_of, with_fault
-from tests.emulators.cuda import H100, EmulatedGpu, Mode
 
 CPU = torch.device("cpu")
 SCAN_SHAPE = (128, 75 << 10)

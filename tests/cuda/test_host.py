@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ci.emulators.cuda import H100, EmulatedGpu
 from ci.gates.cases.conv1d_qkv import Conv
 from ci.gates.cases.gated_delta import Delta
 from ci.gates.cases.transpose_quant import Quant
 from prefillkit.ops.runtime import cuda, plugins
 from prefillkit.ops.runtime.backend import Backend
 from tests.cuda.support import kernels_run, outcome
-from tests.emulators.cuda import H100, EmulatedGpu
 
 OPERATORS = {
     "conv": Conv(),

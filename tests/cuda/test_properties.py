@@ -7,13 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ci.emulators.cuda import H100, EmulatedGpu, Mode
 from ci.gates.cases.case import FP32
 from ci.gates.cases.conv1d_qkv import Conv
 from ci.gates.cases.gated_delta import Delta
 from prefillkit import ops
 from prefillkit.ops.runtime.selection import route_cpu_tensors
 from tests.cuda.support import kernels_run, outcome
-from tests.emulators.cuda import H100, EmulatedGpu, Mode
 
 few_examples = settings(max_examples=25)
 lengths = st.lists(st.integers(0, 70), min_size=1, max_size=5).map(tuple)

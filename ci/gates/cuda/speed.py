@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from tests.emulators.cuda import H100, EmulatedGpu, Launch, Mode
+from ci.emulators.cuda import H100, EmulatedGpu, Launch, Mode
 
 from .build import CudaBuild, cuda_builds
 from .machine_code import INTENTS, MULTIPROCESSORS, kernel_name, read_machine_code

@@ -6,9 +6,9 @@ from functools import partial
 
 import torch
 
+from ci.emulators.cuda import EmulatedGpu
 from prefillkit.bench.workloads import Convolution, DeltaRule, DeltaUpdate, Quantisation, Workload
 from prefillkit.ops.runtime.selection import route_cpu_tensors
-from tests.emulators.cuda import EmulatedGpu
 
 _SECTOR_BYTES = 32
 _RAGGED = [350, 13, 301, 1, 95, 263]
@@ -17,7 +17,7 @@ _RAGGED = [350, 13, 301, 1, 95, 263]
 @dataclass(frozen=True)
 class Budget:
     build: Callable[[torch.device], Workload]
-    #: Multiples of the least traffic. tests/emulators/cuda/memory.h defines the two levels.
+    #: Multiples of the least traffic. ci/emulators/cuda/memory.h defines the two levels.
     l2: float
     dram: float
     launches: int = 1

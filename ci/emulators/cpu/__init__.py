@@ -1,0 +1,1 @@
+"""Running the CPU library for another instruction set."""
