@@ -9,6 +9,7 @@ from torch import Tensor
 from ..runtime.abi import TensorView, view_of
 from ..runtime.registry import register
 from ..runtime.selection import backend_for
+from . import reference as reference
 
 
 class GatedNormArgs(ctypes.Structure):
