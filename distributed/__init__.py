@@ -6,10 +6,10 @@ Only `parallelize` and the draft model need transformers, and they import it whe
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ..models.versions import check_transformers_version
 from .collectives import RankMismatchError
 from .gated_delta import cp_causal_conv1d_qkv, cp_chunk_gated_delta_rule
 from .mesh import init_mesh
-from .models import check_transformers_version
 from .plan import PrefillPlan, plan_prefill
 from .registry import parallelize, supported_models
 

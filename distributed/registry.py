@@ -6,9 +6,9 @@ from typing import TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..models.versions import check_transformers_version
 from .checks import check_choice
 from .mesh import DIMENSIONS
-from .models import check_transformers_version
 from .plan import SPLITS
 
 # transformers' class name -> the package under `models` whose FAMILY adapts it.

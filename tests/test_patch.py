@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import prefillkit
-from prefillkit import _linear
+from prefillkit.models import linear
 
 VOCABULARY = 97
 SIZES = {
@@ -192,7 +192,7 @@ def test_the_true_dimensions():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_linear_is_widened_for_a_16_bit_prefill_alone(family, monkeypatch):
-    monkeypatch.setattr(_linear, "_SLOW_DTYPES", (torch.bfloat16,))
+    monkeypatch.setattr(linear, "_SLOW_DTYPES", (torch.bfloat16,))
     model = prefillkit.patch(build(family)).bfloat16()
 
     def widened(tokens):

@@ -11,8 +11,8 @@ from ..toolchains import conda_prefix
 _NATIVE_SOURCES = ("*.h", "*.hpp", "*.c", "*.cpp", "*.cu", "*.cuh")
 _VERSION_SENSITIVE_TESTS = (
     "tests/test_patch.py",
-    "tests/test_linear.py",
-    "tests/test_norms.py",
+    "tests/models/test_linear.py",
+    "tests/models/qwen3_5",
     "tests/ops/test_torch_library.py",
     "tests/distributed/test_qwen3_5.py",
     "tests/distributed/test_deepseek_v4.py",

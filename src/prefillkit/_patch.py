@@ -4,9 +4,11 @@ from typing import TypeVar
 
 from torch import nn
 
-from ._linear import reroute_linears
-from ._norms import fuse_norms
-from ._stand_in import remove_stand_in
+from .models.linear import reroute_linears
+from .models.qwen3_5.mixer import check_supported
+from .models.qwen3_5.norms import fuse_norms
+from .models.stand_in import remove_stand_in
+from .models.versions import check_transformers_version
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -33,12 +35,8 @@ def patch(model: _Model) -> _Model:
             f"{type(model).__name__} has no layer to patch; "
             "expected transformers' Qwen3.5, Qwen3.5-MoE or Qwen3-Next"
         )
-    # Imported here so that `import prefillkit` does not load torch.distributed's mesh.
-    from .distributed.models import check_transformers_version
-
     check_transformers_version()
-    from ._qwen_layer import FusedForward
-    from .distributed.models.qwen3_5.mixer import check_supported
+    from .models.qwen3_5.linear_attention import FusedForward
 
     for mixer in mixers:
         check_supported(mixer)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ._packing import bounds_of
+from .models.packing import bounds_of
 from .ops import chunk_gated_delta_rule, gated_delta_rule_update
 from .ops.conv1d_qkv import native
 from .ops.runtime import checks

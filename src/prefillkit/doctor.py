@@ -73,7 +73,7 @@ def _extras() -> Iterator[Finding]:
             continue
         # The operators work beside any release, so another one is no problem in itself.
         if package == "transformers" and torch.distributed.is_available():
-            from prefillkit.distributed.models import TRANSFORMERS_SERIES
+            from prefillkit.models.versions import TRANSFORMERS_SERIES
 
             if not version.startswith(f"{TRANSFORMERS_SERIES}."):
                 version += f"; patch and parallelize need {TRANSFORMERS_SERIES}.x: {install}"

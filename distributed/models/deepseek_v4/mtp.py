@@ -16,8 +16,8 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
     DeepseekV4RMSNorm,
 )
 
+from ....models.versions import check_transformers_version
 from ...checks import check_count
-from .. import check_transformers_version
 from ..family import Parallelism, parallelism_of, replaced_forwards
 from ..forward import begin_prefill, describe_inputs, is_decode
 from ..tensor_parallel import Sharder

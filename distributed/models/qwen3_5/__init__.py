@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ....models.qwen3_5.mixer import check_supported
 from ..family import Family, Forwards, Prefill
 from ..tensor_parallel import Sharder
 from .full_attention import SplitFullAttention
 from .linear_attention import SplitLinearAttention
-from .mixer import check_supported
 
 
 class Qwen3_5(Family):

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....models.qwen3_5.mixer import advance_conv_cache, gates
 from ...gated_delta import cp_causal_conv1d_qkv, cp_chunk_gated_delta_rule
 from ...plan import plan_prefill
 from ..family import Prefill
-from .mixer import advance_conv_cache, gates
 
 
 class SplitLinearAttention:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module
 
-from .ops.runtime.checks import in_forward_mode
+from ..ops.runtime.checks import in_forward_mode
 
 
 class StandIn:

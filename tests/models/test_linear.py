@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch import nn
 
-from prefillkit import _linear
+from prefillkit.models import linear
 
 HALVES = (torch.bfloat16, torch.float16)
 
 
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(_linear, "_SLOW_DTYPES", HALVES)
+    monkeypatch.setattr(linear, "_SLOW_DTYPES", HALVES)
     torch.manual_seed(0)
     with torch.no_grad():
         yield
@@ -21,14 +21,14 @@ def on_any_cpu(monkeypatch):
 
 @pytest.fixture
 def widened_calls(monkeypatch):
-    calls, operator = [], _linear._fp32_linear
-    monkeypatch.setattr(_linear, "_fp32_linear", lambda *a: (calls.append(a), operator(*a))[1])
+    calls, operator = [], linear._fp32_linear
+    monkeypatch.setattr(linear, "_fp32_linear", lambda *a: (calls.append(a), operator(*a))[1])
     return calls
 
 
 def pair(outputs=8, dtype=torch.bfloat16, bias=True):
     stock = nn.Linear(24, outputs, bias, dtype=dtype)
-    _linear.reroute_linears(widened := copy.deepcopy(stock))
+    linear.reroute_linears(widened := copy.deepcopy(stock))
     return stock, widened
 
 
@@ -50,8 +50,8 @@ def test_each_output_is_rounded_once(dtype, bias, lead, outputs, widened_calls):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("layout", ["dense", "transposed", "sliced"])
 def test_onednn_multiplies_where_mkl_is_slow(dtype, layout, monkeypatch):
-    monkeypatch.setattr(_linear, "_SLOW_DTYPES", (dtype,))
-    monkeypatch.setattr(_linear, "_PREFERS_ONEDNN", True)
+    monkeypatch.setattr(linear, "_SLOW_DTYPES", (dtype,))
+    monkeypatch.setattr(linear, "_PREFERS_ONEDNN", True)
 
     def tensor(*shape):
         if layout == "sliced":
@@ -62,7 +62,7 @@ def test_onednn_multiplies_where_mkl_is_slow(dtype, layout, monkeypatch):
     layer, x = nn.Linear(520, 530), tensor(2, 9, 520)
     layer.weight, layer.bias = nn.Parameter(tensor(530, 520)), nn.Parameter(tensor(530))
     exact = x.double() @ layer.weight.double().T + layer.bias.double()
-    _linear.reroute_linears(layer)
+    linear.reroute_linears(layer)
     for enabled in (True, False):
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
         with torch.profiler.profile() as profile:
@@ -91,7 +91,7 @@ def test_other_calls_are_left_to_torch(widened_calls, monkeypatch):
     pair(dtype=torch.float32)[1](x.float())
     widened.weight = Marked(widened.weight)
     widened(x)
-    monkeypatch.setattr(_linear, "_SLOW_DTYPES", ())
+    monkeypatch.setattr(linear, "_SLOW_DTYPES", ())
     pair()[1](x)
     assert not widened_calls
 
@@ -114,7 +114,7 @@ def test_it_compiles_to_one_operator():
         assert torch.equal(compiled(x), widened(x))
     (graph,) = graphs
     assert "prefillkit._fp32_linear" in graph.code
-    torch.library.opcheck(_linear._fp32_linear, (x, widened.weight.data, widened.bias.data))
+    torch.library.opcheck(linear._fp32_linear, (x, widened.weight.data, widened.bias.data))
 
 
 def test_torch_still_has_the_private_queries():

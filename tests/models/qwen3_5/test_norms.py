@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import prefillkit
-from prefillkit import _norms
+from prefillkit.models.qwen3_5 import norms as fused_norms
 from tests.test_patch import CLOSE, FAMILIES, build, ids
 
 
 @pytest.fixture(autouse=True)
 def fused_calls(monkeypatch):
-    calls, operator = [], _norms.gated_norm
-    monkeypatch.setattr(_norms, "gated_norm", lambda *a: (calls.append(a), operator(*a))[1])
+    calls, operator = [], fused_norms.gated_norm
+    monkeypatch.setattr(fused_norms, "gated_norm", lambda *a: (calls.append(a), operator(*a))[1])
     with torch.no_grad():
         yield calls
 
