@@ -48,7 +48,7 @@ def test_doctor_names_the_level_in_use(capsys):
 def test_doctor_says_when_transformers_is_another_release(version, warned, monkeypatch, capsys):
     monkeypatch.setattr("importlib.metadata.version", lambda package: version)
     assert cli.main(["doctor"]) == 0
-    assert ("patch and parallelize need 5.27.x" in capsys.readouterr().out) == warned
+    assert ("patch and parallelize need 5.17 or later" in capsys.readouterr().out) == warned
 
 
 @pytest.mark.parametrize(

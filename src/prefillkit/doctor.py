@@ -8,6 +8,7 @@ import torch
 
 import prefillkit
 from prefillkit import ops
+from prefillkit.models.versions import NEWEST_TESTED, OLDEST, series
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.plugins import installed_plugins
@@ -72,11 +73,10 @@ def _extras() -> Iterator[Finding]:
             yield True, package, f"not installed; optional: {install}"
             continue
         # The operators work beside any release, so another one is no problem in itself.
-        if package == "transformers" and torch.distributed.is_available():
-            from prefillkit.models.versions import TRANSFORMERS_SERIES
-
-            if not version.startswith(f"{TRANSFORMERS_SERIES}."):
-                version += f"; patch and parallelize need {TRANSFORMERS_SERIES}.x: {install}"
+        if package == "transformers" and series(version) < series(OLDEST):
+            version += f"; patch and parallelize need {OLDEST} or later: {install}"
+        elif package == "transformers" and series(version) > series(NEWEST_TESTED):
+            version += f"; tested up to {NEWEST_TESTED}, so patch and parallelize check it first"
         yield True, package, version
 
 
