@@ -10,16 +10,16 @@ from ..models.versions import check_transformers_version
 from .collectives import RankMismatchError
 from .gated_delta import cp_causal_conv1d_qkv, cp_chunk_gated_delta_rule
 from .mesh import init_mesh
+from .model_families import parallelize, supported_models
 from .plan import PrefillPlan, plan_prefill
-from .registry import parallelize, supported_models
 
 if TYPE_CHECKING:
+    from ..models.deepseek_v4.speculative import generate_speculative as generate_speculative
     from .models.deepseek_v4.mtp import MtpDraft as MtpDraft
-    from .models.deepseek_v4.speculative import generate_speculative as generate_speculative
 
 _LAZY_MODULES = {
     "MtpDraft": ".models.deepseek_v4.mtp",
-    "generate_speculative": ".models.deepseek_v4.speculative",
+    "generate_speculative": "..models.deepseek_v4.speculative",
 }
 
 # The lazy names are left out, so that `import *` works without transformers.

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from .checks import check_choice, check_count
+from ..models.checks import check_choice, check_count
 
 DIMENSIONS = ("dp", "cp", "tp")
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .checks import check_choice, check_count
+from ..models.checks import check_choice, check_count
 from .collectives import all_gather_uneven
 
 SPLITS = ("contiguous", "zigzag")

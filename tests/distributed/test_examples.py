@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from examples import paged_cache
 from prefillkit.distributed import plan_prefill
 from tests.distributed.deepseek import build_draft, stock
-from tests.distributed.test_mtp import checkpoint_of
 from tests.distributed.world import mesh
+from tests.models.deepseek_v4.test_checkpoint import checkpoint_of
 
 EXAMPLES = Path(paged_cache.__file__).parent
 

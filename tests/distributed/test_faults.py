@@ -11,6 +11,7 @@ import transformers
 from transformers import DynamicCache
 
 from prefillkit.distributed import RankMismatchError, init_mesh, parallelize, supported_models
+from tests.distributed import test_qwen3_5 as qwen
 from tests.distributed.deepseek import build, parallel, stock
 from tests.distributed.serving import assert_same, left_padding, tokens
 from tests.distributed.world import World, mesh
@@ -50,8 +51,6 @@ def refusals_at_a_prefill():
     model, ids = parallel(), tokens(1, 6)
     with pytest.raises(ValueError, match="no tokens"):
         model(ids[:, :0])
-    with pytest.raises(ValueError, match="as for packed sequences"):
-        model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))
     with pytest.raises(RuntimeError, match="no backward pass"):
         model(inputs_embeds=torch.zeros(1, 6, 48, requires_grad=True))
     with torch.autograd.forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
@@ -64,6 +63,27 @@ def refusals_at_a_prefill():
 
 def test_refusals_at_a_prefill(world):
     world(2).run(refusals_at_a_prefill)
+
+
+RESTARTING = torch.tensor([[0, 1, 2, 0, 1, 2]])
+PACKED = [
+    {"position_ids": RESTARTING},
+    {"position_ids": RESTARTING, "use_cache": False},
+    {"cu_seq_lens_q": torch.tensor([0, 3, 6])},
+]
+
+
+def packed_sequences():
+    # In a multimodal model's positions, only the first of four rows counts plain tokens.
+    four_rows = {"position_ids": torch.cat([RESTARTING, torch.arange(6).expand(3, 6)])[:, None]}
+    for model, calls in ((parallel(), PACKED), (qwen.parallel(), [*PACKED, four_rows])):
+        for options in calls:
+            with pytest.raises(ValueError, match="as for packed sequences"):
+                model(tokens(1, 6), **options)
+
+
+def test_packed_sequences_are_refused(world):
+    world(2).run(packed_sequences)
 
 
 def cached(model, length):
@@ -81,6 +101,7 @@ MISMATCHES = {
     "cached tokens": lambda model, odd: model(tokens(1, 9), cache=cached(model, 4 + odd)),
     "token ids": lambda model, odd: model(tokens(1, 20, seed=odd)),
     "attention_mask": lambda model, odd: model(tokens(2, 9), left_padding([9, 3 + odd])),
+    "position_ids": lambda model, odd: model(tokens(1, 9), None, torch.arange(9)[None] + odd),
     "logits_to_keep": lambda model, odd: model(tokens(1, 20), logits_to_keep=odd),
     "prompt's length": lambda model, odd: model.generate(tokens(1, 5 + odd), max_new_tokens=2),
     "max_length": lambda model, odd: model.generate(tokens(1, 5), max_new_tokens=2 + odd),

@@ -1,7 +1,4 @@
-"""The draft module: its weights, its arithmetic and its prefill."""
-
-import json
-import re
+"""The draft on several ranks."""
 
 import pytest
 import torch
@@ -9,9 +6,8 @@ from safetensors.torch import save_file
 from transformers import DynamicCache
 
 from prefillkit.distributed import MtpDraft, parallelize
-from prefillkit.distributed.models.deepseek_v4.mtp import recorded_streams
+from prefillkit.models.deepseek_v4.draft import recorded_streams
 from tests.distributed.deepseek import (
-    SLIDING,
     build,
     build_draft,
     cache_state,
@@ -20,121 +16,7 @@ from tests.distributed.deepseek import (
 )
 from tests.distributed.serving import assert_same, left_padding, tokens
 from tests.distributed.world import mesh
-
-# DeepSeek-V4-Flash's names under "mtp.0.", and where each belongs. Routed experts come below.
-NAMES = {
-    "attn.attn_sink": "layers.0.self_attn.sinks",
-    "attn.kv_norm.weight": "layers.0.self_attn.kv_norm.weight",
-    "attn.q_norm.weight": "layers.0.self_attn.q_a_norm.weight",
-    "attn.wkv.weight": "layers.0.self_attn.kv_proj.weight",
-    "attn.wo_a.weight": "layers.0.self_attn.o_a_proj.weight",
-    "attn.wo_b.weight": "layers.0.self_attn.o_b_proj.weight",
-    "attn.wq_a.weight": "layers.0.self_attn.q_a_proj.weight",
-    "attn.wq_b.weight": "layers.0.self_attn.q_b_proj.weight",
-    "attn_norm.weight": "layers.0.input_layernorm.weight",
-    "ffn.gate.bias": "layers.0.mlp.gate.e_score_correction_bias",
-    "ffn.gate.weight": "layers.0.mlp.gate.weight",
-    "ffn.shared_experts.w1.weight": "layers.0.mlp.shared_experts.gate_proj.weight",
-    "ffn.shared_experts.w2.weight": "layers.0.mlp.shared_experts.down_proj.weight",
-    "ffn.shared_experts.w3.weight": "layers.0.mlp.shared_experts.up_proj.weight",
-    "ffn_norm.weight": "layers.0.post_attention_layernorm.weight",
-    **{
-        f"{name}.weight": f"{name}.weight"
-        for name in ("e_proj", "h_proj", "enorm", "hnorm", "norm")
-    },
-    **{f"hc_attn_{part}": f"layers.0.attn_hc.{part}" for part in ("base", "fn", "scale")},
-    **{f"hc_ffn_{part}": f"layers.0.ffn_hc.{part}" for part in ("base", "fn", "scale")},
-    **{f"hc_head_{part}": f"hc_head.hc_{part}" for part in ("base", "fn", "scale")},
-}
-
-
-def checkpoint_of(draft):
-    state = draft.state_dict()
-    stored = {name: state[ours] for name, ours in NAMES.items()}
-    experts = draft.layers[0].mlp.experts
-    for i, (gate_up, down) in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
-        for matrix, weight in zip(("w1", "w3", "w2"), (*gate_up.chunk(2), down), strict=True):
-            stored[f"ffn.experts.{i}.{matrix}.weight"] = weight
-    return {f"mtp.0.{name}": tensor.clone() for name, tensor in stored.items()}
-
-
-def load(stored, folder, model=None):
-    save_file(stored, folder / "model.safetensors")
-    return MtpDraft.from_pretrained(folder, model or stock())
-
-
-def test_loads_deepseeks_names(tmp_path):
-    # Past ten experts, sorting by name would put them in the wrong order.
-    model = build(n_routed_experts=12)
-    draft = build_draft(model)
-    stored = checkpoint_of(draft)
-    stored |= {name: torch.zeros(1) for name in ("mtp.0.emb.tok_emb.weight", "norm.weight")}
-    loaded = load(stored, tmp_path, model)
-    torch.testing.assert_close(loaded.state_dict(), draft.state_dict(), rtol=0, atol=0)
-
-
-def test_reads_only_the_shards_that_hold_the_draft(tmp_path):
-    draft = build_draft(stock())
-    stored = checkpoint_of(draft)
-    save_file(stored, tmp_path / "last.safetensors")
-    weight_map = dict.fromkeys(stored, "last.safetensors") | {"head.weight": "absent.safetensors"}
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    assert_same(MtpDraft.from_pretrained(tmp_path, stock()).state_dict(), draft.state_dict())
-
-
-def test_dequantizes_fp8_and_fp4(tmp_path):
-    stored = checkpoint_of(build_draft(stock()))
-    powers = torch.tensor([[0.5, 2.0], [4.0, 0.25]])
-    stored["mtp.0.e_proj.weight"] = torch.full((48, 48), 1.5).to(torch.float8_e4m3fn)
-    stored["mtp.0.e_proj.scale"] = powers.to(torch.float8_e8m0fnu)
-    # Two e2m1 values a byte, the low half first: 0x3 is 1.5 and 0xE is -4.
-    packed = torch.full((48, 16), 0xE3, dtype=torch.uint8).view(torch.int8)
-    stored["mtp.0.ffn.experts.1.w2.weight"] = packed
-    stored["mtp.0.ffn.experts.1.w2.scale"] = torch.full((48, 1), 0.5).to(torch.float8_e8m0fnu)
-    draft = load(stored, tmp_path, stock(torch.bfloat16))
-    assert draft.e_proj.weight.equal(torch.kron(powers, torch.full((24, 24), 1.5)).bfloat16())
-    assert draft.layers[0].mlp.experts.down_proj[1].tolist() == [[0.75, -2.0] * 16] * 48
-    assert draft.hc_head.hc_fn.dtype == torch.float32
-    streams = torch.randn(1, 3, 4, 48, dtype=torch.bfloat16)
-    assert draft(tokens(1, 3), streams).logits.isfinite().all()
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"mtp.0.hnorm.weight": None}, "hnorm.weight"),
-        ({"mtp.0.ffn.experts.2.w3.weight": None}, "lacks mtp.0.ffn.experts.2.w3.weight"),
-        ({"mtp.0.main_proj.weight": torch.zeros(1)}, "main_proj"),
-        ({"mtp.0.norm.weight": torch.zeros(7)}, "size mismatch for norm.weight"),
-        ({"mtp.0.h_proj.weight": torch.zeros(2, dtype=torch.int8)}, "no mtp.0.h_proj.scale"),
-    ],
-)
-def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, changes, message):
-    stored = checkpoint_of(build_draft(stock())) | changes
-    with pytest.raises(ValueError, match=re.escape(message)):
-        load({name: tensor for name, tensor in stored.items() if tensor is not None}, tmp_path)
-
-
-def test_a_checkpoint_without_a_draft_is_refused(tmp_path):
-    stock().save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match=r"has no mtp\.0\.\* weights"):
-        MtpDraft.from_pretrained(tmp_path, stock())
-
-
-def test_is_a_stock_one_layer_model_on_the_mixed_streams():
-    target, ids, streams = stock(), tokens(2, 20), torch.randn(2, 20, 4, 48)
-    draft = build_draft(target)
-    twin = build(num_hidden_layers=1, layer_types=[SLIDING], mlp_layer_types=["moe"])
-    twin.model.load_state_dict(draft.state_dict(), strict=False)
-    twin.lm_head = target.lm_head
-
-    def norm(x, module):
-        return torch.nn.functional.rms_norm(x, (48,), module.weight, 1e-6)
-
-    embedded = norm(target.model.embed_tokens(ids), draft.enorm) @ draft.e_proj.weight.T
-    mixed = embedded[:, :, None] + norm(streams, draft.hnorm) @ draft.h_proj.weight.T
-    twin.model.layers[0].register_forward_pre_hook(lambda *_: (mixed,))
-    assert_same(draft(ids, streams).logits, twin(ids).logits)
+from tests.models.deepseek_v4.test_checkpoint import checkpoint_of
 
 
 def prefill_and_decode(model, draft, lengths):

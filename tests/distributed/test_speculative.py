@@ -1,4 +1,4 @@
-"""Speculative generation. A vocabulary of four tokens lets a random draft be right at times."""
+"""Speculative generation on several ranks."""
 
 import itertools
 from unittest import mock
@@ -7,75 +7,20 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from prefillkit.distributed import RankMismatchError, generate_speculative
-from prefillkit.distributed.models.deepseek_v4 import speculative
-from prefillkit.distributed.models.sampling import Sampler
-from tests.distributed.deepseek import build_draft, cache_state, parallel_pair, stock
-from tests.distributed.serving import assert_same, left_padding, tokens
+from prefillkit.distributed import RankMismatchError
+from prefillkit.models.deepseek_v4.sampling import Sampler
+from tests.distributed.deepseek import cache_state, parallel_pair, stock
+from tests.distributed.serving import assert_same
 from tests.distributed.world import mesh
-
-SMALL = {"vocab_size": 4}
-
-
-def prompts(lengths, seed=0):
-    ids = tokens(len(lengths), max(lengths), seed, vocabulary=4)
-    return {"input_ids": ids, "attention_mask": left_padding(lengths)}
-
-
-def speculate(pair, inputs, **options):
-    return generate_speculative(*pair, **inputs, **options, return_dict_in_generate=True)
-
-
-def one_process():
-    return stock(**SMALL), build_draft(stock(**SMALL))
-
-
-@pytest.mark.parametrize("count", [1, 2, 5])
-def test_greedy_output_is_plain_greedy_output(count):
-    inputs = prompts([1, 9, 2, 37])
-    output = speculate(one_process(), inputs, num_draft_tokens=count, max_new_tokens=40)
-    assert output.sequences.equal(stock(**SMALL).generate(**inputs, max_new_tokens=40))
-    assert (output.accepted > 0).all() and (output.accepted < output.drafted).all()
-    assert len(output.accepted.unique()) > 1
-
-
-def test_rolled_back_caches_are_those_of_a_prefill():
-    model, draft = one_process()
-    inputs = prompts([1, 9, 2, 37])
-    output = speculate((model, draft), inputs, num_draft_tokens=3, max_new_tokens=30)
-    mask = torch.cat([inputs["attention_mask"], torch.ones(4, 29)], dim=1)
-    streams = []
-    with model.model.hc_head.register_forward_pre_hook(lambda _, args: streams.extend(args)):
-        cache = model(output.sequences[:, :-1], mask).cache
-    draft_cache = draft(output.sequences[:, 1:], streams[0], mask).cache
-    assert_same(cache_state(output.cache, mask), cache_state(cache, mask))
-    assert_same(cache_state(output.draft_cache, mask), cache_state(draft_cache, mask))
-
-
-def test_a_draft_that_is_always_right_saves_forwards():
-    model, draft = one_process()
-    inputs = prompts([9])
-    expected = model.generate(**inputs, max_new_tokens=13)
-    # The prefill gives one token, and then each step gives three drafts and one more.
-    steps = iter(expected[:, 10:].split(4, dim=1))
-
-    def propose(run, count):
-        drafts = next(steps)[:, :count]
-        return drafts, torch.nn.functional.one_hot(drafts, 4).float()
-
-    with mock.patch.object(speculative._Speculation, "_propose", propose):
-        output = speculate((model, draft), inputs, num_draft_tokens=3, max_new_tokens=13)
-    assert output.sequences.equal(expected)
-    assert output.accepted.tolist() == output.drafted.tolist() == [9]
-
-
-@pytest.mark.parametrize("max_new_tokens", [1, 2, 25])
-@pytest.mark.parametrize("end", [0, [1, 3]])
-def test_sequences_end_where_plain_ones_do(end, max_new_tokens):
-    inputs = prompts([5, 9, 2, 7, 3, 8])
-    options = {"eos_token_id": end, "pad_token_id": 2, "max_new_tokens": max_new_tokens}
-    sequences = generate_speculative(*one_process(), **inputs, num_draft_tokens=3, **options)
-    assert sequences.tolist() == stock(**SMALL).generate(**inputs, **options).tolist()
+from tests.models.deepseek_v4.test_speculative import (
+    CHI_SQUARED_LIMIT,
+    SMALL,
+    chi_squared,
+    one_process,
+    prompts,
+    sample,
+    speculate,
+)
 
 
 def greedy_on_rank(options):
@@ -133,67 +78,11 @@ def test_without_consensus_every_rank_reports_the_stray_one(world, point):
         assert f"ranks [0, 1, 2, 3] disagree on the tokens (checksum) at {point}" in message
 
 
-SAMPLES = 3000
-SAMPLING = {"do_sample": True, "temperature": 1.3, "top_k": 3}
-
-
-def sample(pair):
-    torch.manual_seed(dist.get_rank() if dist.is_initialized() else 0)
-    ids = prompts([2])["input_ids"].expand(SAMPLES, -1)
-    output = speculate(pair, {"input_ids": ids}, num_draft_tokens=2, max_new_tokens=3, **SAMPLING)
-    assert 0 < output.accepted.sum() < output.drafted.sum()
-    return output.sequences[:, 2:]
-
-
 def sample_on_rank():
-    return sample(parallel_pair(**SMALL))
-
-
-def chi_squared(answers):
-    """Against the exact probability of each of the 27 three-token answers that top-k allows."""
-    every = torch.cartesian_prod(*[torch.arange(4)] * 3)
-    logits = stock(**SMALL)(torch.cat([prompts([2])["input_ids"].expand(64, -1), every], 1)).logits
-    logits = logits[:, 1:-1] / SAMPLING["temperature"]
-    logits = logits.masked_fill(logits == logits.amin(-1, keepdim=True), -torch.inf)
-    expected = SAMPLES * logits.softmax(-1).gather(-1, every[..., None]).prod(1)[:, 0]
-    seen = (answers[:, None] == every).all(-1).sum(0)
-    assert seen[expected == 0].sum() == 0
-    return ((seen - expected) ** 2 / expected)[expected > 0].sum()
-
-
-# The 99.9th percentile for 26 degrees of freedom.
-CHI_SQUARED_LIMIT = 54.05
+    return sample(parallel_pair(**SMALL), seed=dist.get_rank())
 
 
 def test_sampling_keeps_the_targets_distribution(world):
     first, second = world(2).run(sample_on_rank)
     assert first.equal(second)
     assert chi_squared(first) < CHI_SQUARED_LIMIT
-
-
-def test_the_distribution_check_notices_a_lax_judge():
-    honest = Sampler.judge
-    with mock.patch.object(Sampler, "judge", lambda self, d, q, p: honest(self, d, q / 2, p)):
-        assert chi_squared(sample(one_process())) > CHI_SQUARED_LIMIT
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"num_draft_tokens": 0}, "num_draft_tokens is 0"),
-        ({"num_draft_tokens": 64}, "num_draft_tokens is 64"),
-        ({"max_new_tokens": 0}, "max_new_tokens is 0"),
-        ({"temperature": 0.5}, "without do_sample"),
-        ({"do_sample": True, "top_p": 2.0}, "top_p"),
-        ({"attention_mask": torch.tensor([[1, 1, 0]])}, "left padding only"),
-        ({"attention_mask": torch.ones(1, 4)}, r"attention_mask has shape \(1, 4\)"),
-    ],
-)
-def test_bad_arguments(options, message):
-    with pytest.raises(ValueError, match=message):
-        generate_speculative(*one_process(), **{**prompts([3]), "max_new_tokens": 2, **options})
-
-
-def test_a_draft_of_another_model_is_refused():
-    with pytest.raises(ValueError, match="made for this model"):
-        generate_speculative(stock(), one_process()[1], tokens(1, 3), max_new_tokens=2)

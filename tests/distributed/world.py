@@ -23,7 +23,7 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
         "pytest",
-        "prefillkit.distributed.models.deepseek_v4.speculative",
+        "prefillkit.distributed.models.deepseek_v4.mtp",
         "prefillkit.distributed.models.qwen3_5",
     ]
 )

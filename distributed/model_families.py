@@ -6,8 +6,8 @@ from typing import TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..models.checks import check_choice
 from ..models.versions import check_transformers_version
-from .checks import check_choice
 from .mesh import DIMENSIONS
 from .plan import SPLITS
 

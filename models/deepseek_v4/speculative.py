@@ -13,13 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
-from ...checks import check_count
-from ...collectives import fingerprint
-from ..family import parallelism_of
-from ..forward import MAX_VERIFIED_TOKENS
-from ..sampling import Sampler
-from .mtp import MtpDraft, recorded_streams
+from ..checks import check_count
+from .draft import Draft, recorded_streams
 from .rollback import roll_back
+from .sampling import Sampler
+
+_MAX_DRAFT_TOKENS = 63
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class SpeculativeOutput:
 @torch.no_grad()
 def generate_speculative(
     model: Any,
-    draft: MtpDraft,
+    draft: Draft,
     input_ids: Tensor,
     *,
     num_draft_tokens: int = 1,
@@ -65,13 +64,13 @@ def generate_speculative(
     Returns:
         The prompts followed by the new tokens, with padding after any that ended early.
     """
-    if not isinstance(draft, MtpDraft) or draft.target is not model:
+    if not isinstance(draft, Draft) or draft.target is not model:
         raise ValueError("draft is not an MtpDraft that was made for this model")
     check_count("max_new_tokens", max_new_tokens)
     check_count("num_draft_tokens", num_draft_tokens)
-    if num_draft_tokens >= MAX_VERIFIED_TOKENS:
+    if num_draft_tokens > _MAX_DRAFT_TOKENS:
         raise ValueError(
-            f"num_draft_tokens is {num_draft_tokens}, expected less than {MAX_VERIFIED_TOKENS}"
+            f"num_draft_tokens is {num_draft_tokens}, expected at most {_MAX_DRAFT_TOKENS}"
         )
     if prefill_chunk_size is not None:
         check_count("prefill_chunk_size", prefill_chunk_size)
@@ -83,15 +82,16 @@ def generate_speculative(
     ends = [ends] if isinstance(ends, int) else list(ends or ())
     pad = next(i for i in (pad_token_id, defaults.pad_token_id, *ends, 0) if i is not None)
 
-    if parallelism := parallelism_of(model):
-        options = (num_draft_tokens, max_new_tokens, ends, prefill_chunk_size, bool(consensus))
-        fields = {
+    options = (num_draft_tokens, max_new_tokens, ends, prefill_chunk_size, bool(consensus))
+    draft.require_same(
+        "the start of generate_speculative",
+        {
             "the batch size": input_ids.shape[0],
             "the prompt's length": input_ids.shape[1],
-            "attention_mask (checksum)": fingerprint(attention_mask),
-            "the options (checksum)": fingerprint(str(options)),
-        }
-        parallelism.replica.require_same("the start of generate_speculative", fields)
+            "attention_mask (checksum)": attention_mask,
+            "the options (checksum)": str(options),
+        },
+    )
     input_ids = input_ids.to(model.device)
     valid = _left_padding_mask(input_ids, attention_mask)
 
@@ -133,7 +133,7 @@ class _Answers:
 
 class _Speculation:
     def __init__(
-        self, model: Any, draft: MtpDraft, sampler: Sampler, streams: list[Tensor], consensus: bool
+        self, model: Any, draft: Draft, sampler: Sampler, streams: list[Tensor], consensus: bool
     ) -> None:
         self._model = model
         self._draft = draft
@@ -220,13 +220,7 @@ class _Speculation:
         return columns >= cached - self._lengths[:, None]
 
     def _agree(self, step: str, tokens: Tensor) -> Tensor:
-        parallelism = parallelism_of(self._model)
-        if parallelism is None:
-            return tokens
-        if self._consensus:
-            return parallelism.replica.agree(tokens)
-        parallelism.replica.require_same(step, {"the tokens (checksum)": fingerprint(tokens)})
-        return tokens
+        return self._draft.agree(step, tokens, self._consensus)
 
 
 def _left_padding_mask(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:

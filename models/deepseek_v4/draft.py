@@ -1,0 +1,178 @@
+"""DeepSeek-V4's multi-token prediction (MTP) layer, which transformers leaves out."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, DeepseekV4ForCausalLM, DynamicCache
+from transformers.masking_utils import create_sliding_window_causal_mask
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
+    DeepseekV4DecoderLayer,
+    DeepseekV4HyperHead,
+    DeepseekV4RMSNorm,
+)
+
+from ..checks import check_count
+from ..versions import check_transformers_version
+from .checkpoint import read_mtp_weights
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+class DraftOutput(NamedTuple):
+    logits: Tensor  # [B, kept, vocabulary]
+    streams: Tensor  # [B, kept, hc_mult, hidden], to draft one token further
+    cache: Cache
+
+
+class Draft(nn.Module):
+    """Predicts token t + 2 from the target's streams at token t and the id of token t + 1.
+
+    It shares the model's embedding and output head.
+    """
+
+    target: Any
+
+    def __init__(self, model: Any, *, _weights: Mapping[str, Tensor] | None = None) -> None:
+        super().__init__()
+        _check_target(model)
+        # Not a submodule: the target's weights are not the draft's to save, move or count.
+        vars(self)["target"] = model
+        self.config = config = _one_layer_config(model.config)
+        width, eps = config.hidden_size, config.rms_norm_eps
+        with torch.device("meta"):
+            self.enorm = DeepseekV4RMSNorm(width, eps)
+            self.hnorm = DeepseekV4RMSNorm(width, eps)
+            self.e_proj = nn.Linear(width, width, bias=False)
+            self.h_proj = nn.Linear(width, width, bias=False)
+            self.layers = nn.ModuleList([DeepseekV4DecoderLayer(config, 0)])
+            self.hc_head = DeepseekV4HyperHead(config)
+            self.norm = DeepseekV4RMSNorm(width, eps)
+        self._match_dtypes(model)
+        self.to_empty(device=model.device)
+        if _weights is None:
+            with torch.no_grad():
+                self.apply(model._init_weights)
+        else:
+            self._load(_weights)
+        self.eval().requires_grad_(False)
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_folder: str | os.PathLike[str], model: Any, *, revision: str | None = None
+    ) -> "Self":
+        """Load the `mtp.0.*` weights of a checkpoint in DeepSeek's layout, in the model's dtype."""
+        _check_target(model)
+        return cls(model, _weights=read_mtp_weights(name_or_folder, model.dtype, revision))
+
+    @property
+    def rotary_emb(self) -> Any:
+        return self.target.model.rotary_emb
+
+    @torch.no_grad()
+    def forward(
+        self,
+        input_ids: Tensor,
+        streams: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
+        logits_to_keep: int = 0,
+    ) -> DraftOutput:
+        """Run the draft layer. A prefill is split over the CP ranks, just as the target's is.
+
+        Args:
+            input_ids: [B, S] the tokens that follow those behind `streams`.
+            streams: [B, S, hc_mult, hidden] the input of the target's `hc_head`. In a split
+                prefill that holds only this rank's rows, and may be passed on as it is.
+            attention_mask: [B, cached + S], with 0 for padding.
+            logits_to_keep: how many last rows to return; 0 is all.
+        """
+        check_count("logits_to_keep", logits_to_keep, minimum=0)
+        cache = DynamicCache(config=self.config) if cache is None else cache
+        streams = self._last_streams(input_ids, streams, attention_mask, cache, logits_to_keep)
+        logits = self.target.lm_head(self.norm(self.hc_head(streams)))
+        return DraftOutput(logits, streams, cache)
+
+    def agree(self, step: str, tokens: Tensor, consensus: bool) -> Tensor:
+        """The tokens to go on with. One process has nobody to agree with."""
+        return tokens
+
+    def require_same(self, step: str, fields: Mapping[str, Tensor | int | str | None]) -> None:
+        """Raise unless every process that runs this draft gives the same fields."""
+
+    def _last_streams(
+        self, ids: Tensor, streams: Tensor, padding: Tensor | None, cache: Cache, kept_rows: int
+    ) -> Tensor:
+        positions = self._positions(ids, padding, cache)
+        mask = create_sliding_window_causal_mask(self.config, streams[:, :, 0], padding, cache)
+        return self._layer(ids, streams, positions, mask, cache)[:, -kept_rows:]
+
+    def _positions(self, ids: Tensor, padding: Tensor | None, cache: Cache) -> Tensor:
+        past = cache.get_seq_length()
+        end = past + ids.shape[1]
+        if padding is None:
+            return torch.arange(past, end, device=ids.device)[None]
+        return (padding.long().cumsum(1)[:, past:end] - 1).clamp_min(0)
+
+    def _layer(
+        self, ids: Tensor, streams: Tensor, positions: Tensor, mask: object, cache: Cache
+    ) -> Tensor:
+        expected = (*ids.shape, self.config.hc_mult, self.config.hidden_size)
+        if streams.shape != expected:
+            raise ValueError(f"streams has shape {tuple(streams.shape)}, expected {expected}")
+        embedded = self.e_proj(self.enorm(self.target.model.embed_tokens(ids)))
+        output: Tensor = self.layers[0](
+            embedded[:, :, None] + self.h_proj(self.hnorm(streams)),
+            input_ids=ids,
+            attention_mask={"sliding_attention": mask},
+            position_ids=positions,
+            position_embeddings={"main": self.rotary_emb(embedded, positions, "main")},
+            cache=cache,
+        )
+        return output
+
+    def _match_dtypes(self, model: Any) -> None:
+        """Take the model's dtype, except for the weights that transformers keeps in fp32."""
+        kept = set(model._keep_in_fp32_modules_strict) | {"enorm", "hnorm"}
+        for name, parameter in self.named_parameters():
+            dtype = model.dtype if kept.isdisjoint(name.split(".")) else torch.float32
+            parameter.data = parameter.data.to(dtype)
+
+    def _load(self, weights: Mapping[str, Tensor]) -> None:
+        try:
+            self.load_state_dict(weights)
+        except RuntimeError as error:
+            raise ValueError(
+                f"the checkpoint's MTP layer does not fit the model: {error}"
+            ) from None
+
+
+@contextmanager
+def recorded_streams(model: Any) -> Iterator[list[Tensor]]:
+    """Collect the streams that each of the model's forwards passes to `hc_head`."""
+    recorded: list[Tensor] = []
+    hook = model.model.hc_head.register_forward_pre_hook(lambda _, args: recorded.append(args[0]))
+    try:
+        yield recorded
+    finally:
+        hook.remove()
+
+
+def _check_target(model: object) -> None:
+    check_transformers_version()
+    if not isinstance(model, DeepseekV4ForCausalLM):
+        raise TypeError(f"model is {type(model).__name__}, expected DeepseekV4ForCausalLM")
+
+
+def _one_layer_config(target: Any) -> Any:
+    """In DeepSeek's checkpoints the MTP layer has no compressor, and routes by score."""
+    config = copy.deepcopy(target)
+    config.num_hidden_layers = 1
+    config.layer_types = ["sliding_attention"]
+    config.mlp_layer_types = ["moe"]
+    return config
