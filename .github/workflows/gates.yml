@@ -36,7 +36,7 @@ jobs:
         with:
           persist-credentials: false
       - id: jobs
-        run: python3 -m ci.listings jobs --hardware="$HARDWARE" >> "$GITHUB_OUTPUT"
+        run: python3 -m ci.variant_tables jobs --hardware="$HARDWARE" >> "$GITHUB_OUTPUT"
         env:
           # A fork's wheels are all gated on GitHub's runners.
           HARDWARE: >-

@@ -23,7 +23,7 @@ _SITTINGS = 3
 
 
 @dataclass(frozen=True)
-class _Contender:
+class _Side:
     wheel: Path
     process: "subprocess.Popen[bytes]"
 
@@ -36,7 +36,7 @@ class _Contender:
         return answer.decode()
 
 
-def _round(ours: _Contender, theirs: _Contender) -> float:
+def _round(ours: _Side, theirs: _Side) -> float:
     for side in (ours, theirs):
         side.ask("move")
     # Strictly in turns: a side that ran twice in a row would find its data still in the cache.
@@ -45,7 +45,7 @@ def _round(ours: _Contender, theirs: _Contender) -> float:
 
 
 @contextmanager
-def _contender(wheel: Path, device_type: str) -> Iterator[_Contender]:
+def _side(wheel: Path, device_type: str) -> Iterator[_Side]:
     """A process in which the unpacked `wheel` comes before the installed one."""
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -54,13 +54,13 @@ def _contender(wheel: Path, device_type: str) -> Iterator[_Contender]:
         except (OSError, zipfile.BadZipFile) as error:
             raise GateError(f"cannot read the wheel {wheel}: {error}") from error
         # As a script it would import from this folder, whose `cuda` hides NVIDIA's from torch.
-        command = [sys.executable, "-m", f"{__package__}.contender", device_type]
+        command = [sys.executable, "-m", f"{__package__}.workload_server", device_type]
         command.append(str(Path(workloads.__file__).parent))
         env, pipe = os.environ | {"PYTHONPATH": folder}, subprocess.PIPE
         with subprocess.Popen(
             command, bufsize=0, stdin=pipe, stdout=pipe, env=env, cwd=Path(__file__).parents[2]
         ) as process:
-            yield _Contender(wheel, process)
+            yield _Side(wheel, process)
 
 
 def compare(
@@ -70,7 +70,7 @@ def compare(
     for _ in range(_SITTINGS):
         if not (undecided := [name for name in names if not comparisons[name].cleared]):
             break
-        with _contender(wheel, device_type) as ours, _contender(previous, device_type) as theirs:
+        with _side(wheel, device_type) as ours, _side(previous, device_type) as theirs:
             for name in undecided:
                 same[name] = ours.ask(name) == theirs.ask(name)
                 comparisons[name].sit(lambda: _round(ours, theirs))

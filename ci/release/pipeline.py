@@ -8,12 +8,12 @@ from pathlib import Path
 from ..gates.report import sha256
 from ..variants import Variant, all_machines, all_variants, this_machine, variant_named
 from . import gating
+from .attachments import write_attachments
 from .build import Builder, build, build_plain, unpack
 from .clean_room import clean_room
 from .evidence import installs_anywhere, passed_report
 from .images import UnavailableError
 from .index import Index
-from .papers import write_papers
 from .publish import Release, upload
 from .rehearsal import rehearse
 from .source import Source
@@ -68,9 +68,9 @@ class Pipeline:
     def gate(self, wheels: Sequence[Wheel], hardware: bool, previous: Index | Path | None) -> None:
         gating.gate(self._core(), wheels, hardware, previous)
 
-    def _papers(self, release: Release, waived: bool) -> None:
+    def _write_attachments(self, release: Release, waived: bool) -> None:
         with stage("Write the manifest, SBOM, notes and report"):
-            for path in write_papers(release, waived):
+            for path in write_attachments(release, waived):
                 print(f"  {path}")
         for each in release.wheels:
             print(f"  {each.wheel.label:<16}evidence: {each.evidence}")
@@ -81,14 +81,14 @@ class Pipeline:
         with clean_room() as room:
             room.install(core.path)
             rehearse(room, release.files, installed)
-        self._papers(release, waived=False)
+        self._write_attachments(release, waived=False)
 
     def publish(
         self, wheels: Sequence[Wheel], index: Index, allow_no_hardware: bool, attest: bool
     ) -> None:
         release = Release.of(self.source, self.sdist, wheels)
         release.require_fit_for(index, allow_no_hardware)
-        self._papers(release, waived=allow_no_hardware)
+        self._write_attachments(release, waived=allow_no_hardware)
         with stage(f"Publish to {index.upload_url}"):
             upload(release.files, index, attest)
 

@@ -1,4 +1,4 @@
-"""Timing contenders in turns, so that a busy machine slows them all alike."""
+"""Timing calls in turns, so that a busy machine slows them all alike."""
 
 import ctypes
 import os
@@ -33,14 +33,14 @@ def set_up_gate() -> None:
 
 @dataclass(frozen=True)
 class Timings:
-    #: Seconds a call, for each contender and round.
+    #: Each call's seconds, in each round.
     samples: dict[str, list[float]]
 
     def median(self, name: str) -> float:
         return statistics.median(self.samples[name])
 
     def ratio(self, name: str, to: str) -> float:
-        """The median, over rounds, of one contender's time over another's."""
+        """The median, over rounds, of one call's time over another's."""
         pairs = zip(self.samples[name], self.samples[to], strict=True)
         return statistics.median(a / b for a, b in pairs)
 

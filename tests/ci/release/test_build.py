@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from ci.listings import jobs, listings
 from ci.release import images as images_module
 from ci.release.build import DockerBuilder, HostBuilder, build
 from ci.release.command import run_session
 from ci.release.images import Images, UnavailableError
 from ci.release.source import ROOT, Source
 from ci.release.steps import ReleaseError
+from ci.variant_tables import generated_files, jobs
 from ci.variants import all_machines, all_variants, this_machine, variant_named
 from tests.ci.release.stand_ins import library, make_sdist, make_wheel
 
@@ -156,8 +156,8 @@ def test_bad_arguments_stop_before_any_work(pipeline, session, arguments, reason
 
 
 def test_the_extras_and_the_docs_follow_the_matrix():
-    for path, text in listings().items():
-        assert path.read_text() == text, "Run: python -m ci.listings write"
+    for path, text in generated_files().items():
+        assert path.read_text() == text, "Run: python -m ci.variant_tables write"
         assert all(name in text for name in all_variants() if name != "cpu")
 
 

@@ -128,9 +128,9 @@ def _checksums(release: Release) -> str:
     return "".join(f"{sha256(path)}  {path.name}\n" for path in release.files)
 
 
-def write_papers(release: Release, waived: bool) -> list[Path]:
+def write_attachments(release: Release, waived: bool) -> list[Path]:
     """`waived` says that a real index gets wheels without evidence from hardware."""
-    papers = {
+    attachments = {
         "manifest.json": json.dumps(manifest(release, waived), indent=1) + "\n",
         "SHA256SUMS": _checksums(release),
         "sbom.cdx.json": json.dumps(sbom(release), indent=1) + "\n",
@@ -138,7 +138,7 @@ def write_papers(release: Release, waived: bool) -> list[Path]:
         "report.html": report_page(release),
     }
     written = []
-    for name, text in papers.items():
+    for name, text in attachments.items():
         draft = release.sdist.with_name(f"{name}.part")
         draft.write_text(text, encoding="utf-8")
         written.append(draft.replace(draft.with_name(name)))

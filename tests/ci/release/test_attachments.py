@@ -1,31 +1,31 @@
 import json
 
 from ci.gates.report import sha256
-from ci.release.papers import write_papers
+from ci.release.attachments import write_attachments
 from ci.release.publish import Release
 from tests.ci.release.stand_ins import report
 
 
-def test_the_papers_describe_the_wheels(pipeline, gated_wheel):
+def test_the_attachments_describe_the_wheels(pipeline, gated_wheel):
     core, plugin = gated_wheel("cpu"), gated_wheel("cu13")
     timing = {"workload": "conv/a", "ratio": 1.0, "low": 0.9, "high": 1.05}
     report(core, "regression", results=[timing], previous="old.whl", same_results="no", limit=1.1)
     release = Release.of(pipeline.source, pipeline.sdist, [core, plugin])
-    papers = {path.name: path.read_text() for path in write_papers(release, waived=False)}
+    attachments = {path.name: path.read_text() for path in write_attachments(release, waived=False)}
 
-    first, second = json.loads(papers["manifest.json"])["wheels"]
+    first, second = json.loads(attachments["manifest.json"])["wheels"]
     assert (first["sha256"], first["commit"]) == (sha256(core.path), "abc123")
     assert first["reports"]["speed"] == sha256(core.report("speed"))
     assert (first["previous"], first["same_results_as_previous"]) == ("old.whl", "no")
     assert second["same_results_as_previous"] == "not applicable"
-    assert f"| `{plugin.path.name}` | emulated | not applicable |" in papers["NOTES.md"]
+    assert f"| `{plugin.path.name}` | emulated | not applicable |" in attachments["NOTES.md"]
 
-    _, cuda, torch = json.loads(papers["sbom.cdx.json"])["components"]
+    _, cuda, torch = json.loads(attachments["sbom.cdx.json"])["components"]
     assert cuda["hashes"] == [{"alg": "SHA-256", "content": sha256(plugin.path)}]
     embedded = {each["name"]: each["version"] for each in cuda["components"]}
     assert embedded == {"libstdc++": "13.4.0", "cuda-cudart": "13.0"}
     assert torch["purl"] == "pkg:pypi/torch"
 
-    assert papers["report.html"].count("<img") == 4
-    assert "&lt;b&gt;as text" in papers["report.html"]
-    assert "has not run on its hardware" in papers["report.html"]
+    assert attachments["report.html"].count("<img") == 4
+    assert "&lt;b&gt;as text" in attachments["report.html"]
+    assert "has not run on its hardware" in attachments["report.html"]
