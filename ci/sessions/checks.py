@@ -48,7 +48,7 @@ def oldest(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check formatting, lint and types."""
+    """Check formatting, lint, types, and the direction of imports and includes."""
     install_groups(session, "lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
@@ -60,6 +60,8 @@ def lint(session: nox.Session) -> None:
     actionlint = conda_prefix("actionlint", "actionlint=1.7.12") / "bin" / "actionlint"
     session.run(actionlint, *sorted(ROOT.glob(".github/workflows/*.yml")), external=True)
     session.run("zizmor", "--offline", "--quiet", ".github")
+    session.run("python", "-m", "ci.includes")
     install_project(session, "test")
+    session.run("lint-imports", "--no-cache")
     session.run("mypy", "--strict", "-p", "prefillkit", "-p", "ci", "-m", "noxfile")
-    session.run("mypy", "--strict", "benchmarks")
+    session.run("mypy", "--strict", "benchmarks", "examples")
