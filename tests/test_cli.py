@@ -10,16 +10,20 @@ import pytest
 import torch
 
 from prefillkit import cli
-from prefillkit.bench import command, workloads
+from prefillkit.bench import command, shapes, workloads
+from prefillkit.bench.measure import Measurement
+from prefillkit.bench.shapes import Use, shape
 from prefillkit.ops.runtime.cpu import CpuBackend
 
 ROOT = Path(__file__).parent.parent
 SMALL = {
-    "delta/small": (workloads.DeltaRule, [70, 5], 1, 2),
-    "update/small": (workloads.DeltaUpdate, [1, 1], 1, 2),
-    "conv/small": (workloads.Convolution, [9, 2], 1, 2),
-    "quant/small": (workloads.Quantisation, [128], 64),
+    "delta/small": shape(Use.TIMED, workloads.DeltaRule, [70, 5], 1, 2),
+    "update/small": shape(Use.TIMED, workloads.DeltaUpdate, [1, 1], 1, 2),
+    "conv/small": shape(Use.TIMED, workloads.Convolution, [9, 2], 1, 2),
+    "quant/small": shape(Use.TIMED, workloads.Quantisation, [128], 64),
+    "norm/small": shape(Use.TIMED, workloads.Norm, 3, 40),
 }
+TINY = {name: shapes.SHAPES[name] for name in shapes.names_for(Use.TINY)}
 
 
 def test_the_readme_example_runs(capsys):
@@ -67,16 +71,35 @@ def test_the_variable_forces_a_level(isa, status, text):
 
 
 def test_bench_writes_a_table_json_and_a_plot(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(workloads, "SHAPES", SMALL)
+    monkeypatch.setattr(shapes, "SHAPES", SMALL | TINY)
     monkeypatch.setattr(command, "_ROUNDS", 1)
     monkeypatch.setattr(command, "warm_heap", lambda: None)
     data, plot = tmp_path / "bench.json", tmp_path / "bench.png"
     assert cli.main(["bench", "--all", "--json", str(data), "--plot", str(plot)]) == 0
-    assert "share of limit" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "share of limit" in printed and "vs torch.add" in printed
     report = json.loads(data.read_text())
     assert (report["format"], report["version"]) == ("prefillkit-bench", 1)
     assert [result["workload"] for result in report["results"]] == list(SMALL)
+    assert [call["workload"] for call in report["calls"] if call["times_add"] > 0] == list(TINY)
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("share", "explained"), [(0.9, False), (1.1, True)])
+def test_a_share_over_the_limit_is_explained_for_any_operator(share, explained):
+    caption = command._table("", [Measurement("conv/any", 1, 1, "copy", share)]).caption
+    assert (caption is not None and "passes 100%" in caption) == explained
+
+
+@pytest.mark.parametrize(
+    "threads", ["0", "-1", "1.5", "", "100000", "99999999999", "9" * 5000], ids=lambda t: t[:12]
+)
+def test_an_absurd_thread_count_is_refused_in_a_line(threads, capsys):
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["bench", f"--threads={threads}"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stop.value.code == 2 and len(line) < 400
+    assert "--threads" in line and f"from 1 to {cli._MOST_THREADS}" in line
 
 
 @pytest.mark.parametrize("option", [["--json", "no/such/folder.json"], ["--plot", "plot.doc"]])
@@ -86,9 +109,9 @@ def test_bench_refuses_an_output_before_it_measures(option, capsys):
     assert option[1] in captured.err and not captured.out
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", SMALL | TINY)
 def test_a_baseline_computes_what_the_operator_does(name, monkeypatch):
-    monkeypatch.setattr(workloads, "SHAPES", SMALL)
-    ours, plain = (workloads.build(name, torch.device("cpu")) for _ in range(2))
+    monkeypatch.setattr(shapes, "SHAPES", SMALL | TINY)
+    ours, plain = (shapes.build(name, torch.device("cpu")) for _ in range(2))
     results = torch.utils._pytree.tree_map(torch.Tensor.float, (ours.run(), plain.plain()))
     torch.testing.assert_close(*results, rtol=1e-2, atol=1e-3)

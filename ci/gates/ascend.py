@@ -3,32 +3,27 @@
 The figures are counted while the kernels run on the instruction models. They are not timings.
 """
 
-import argparse
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.table import Table
-from torch import Tensor
 
 from ci.emulators.ascend import EmulatedNpu
-from prefillkit import ops
+from prefillkit.bench.flags import Parser
+from prefillkit.bench.shapes import Use, build, names_for
+from prefillkit.bench.workloads import HEAD_DIM, Convolution, DeltaRule, DeltaUpdate, Workload
 from prefillkit.ops.runtime.selection import route_cpu_tensors
 
-from .cases.case import BF16, QWEN_HEADS, bounds
-from .report import write_report
+from .report import GateError, clear_report, write_report
 
 #: An Ascend910B2 has this many AI cores.
 BLOCKS = 24
-_HEAD = 128
 _CHUNK = 64
-_TAPS = 4
-#: q, k, v, g and beta.
-_Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -48,9 +43,7 @@ UPDATE_LIMITS = Limits(traffic=1.05, imbalance=1.05)
 
 
 @dataclass(frozen=True)
-class Workload:
-    name: str
-    call: Callable[[], object]
+class Expected:
     #: Every input read once, and every output written once.
     minimum_bytes: int
     #: The same for each kernel of the chain that this one replaces.
@@ -70,103 +63,53 @@ class Count:
     failures: list[str]
 
 
-def _heads(model: str, tp: int) -> tuple[int, int]:
-    key_heads, value_heads = QWEN_HEADS[model]
-    return key_heads // tp, value_heads // tp
-
-
-def _random(*shape: int) -> Tensor:
-    return torch.randn(shape).to(BF16)
-
-
-def convolution(model: str, tp: int, lengths: Sequence[int]) -> Workload:
-    qk_dim, v_dim = (heads * _HEAD for heads in _heads(model, tp))
-    channels, tokens = 2 * qk_dim + v_dim, sum(lengths)
-    x, weight = _random(tokens, channels), _random(channels, _TAPS)
-    cache = _random(len(lengths), _TAPS - 1, channels).mT
-    call = partial(
-        ops.causal_conv1d_qkv,
-        x,
-        weight,
-        q_dim=qk_dim,
-        k_dim=qk_dim,
-        v_dim=v_dim,
-        cu_seqlens=bounds(lengths),
-        conv_states=cache,
-        has_initial_state=True,
-    )
-    minimum = 2 * x.nbytes + weight.nbytes + 2 * cache.nbytes
-    q_bytes, v_bytes = (tokens * dim * x.element_size() for dim in (qk_dim, v_dim))
+def _convolution(work: Convolution) -> Expected:
+    minimum = 2 * work.x.nbytes + work.weight.nbytes + 2 * work.options["conv_states"].nbytes
+    q, v = (work.x[:, : work.options[name]].nbytes for name in ("q_dim", "v_dim"))
     # Convolution with SiLU, a norm each for Q and K, and a copy that makes V contiguous.
-    chain = (minimum, 2 * q_bytes, 2 * q_bytes, 2 * v_bytes)
-    name = f"conv {model} TP{tp}, {tokens} tokens in {len(lengths)}"
-    return Workload(name, call, minimum, chain, CONV_LIMITS)
+    return Expected(minimum, (minimum, 2 * q, 2 * q, 2 * v), CONV_LIMITS)
 
 
-def _delta_inputs(model: str, tp: int, lengths: Sequence[int]) -> tuple[_Tokens, Tensor]:
-    """The tokens, and a state for each sequence."""
-    (key_heads, heads), tokens = _heads(model, tp), sum(lengths)
-    q, k = torch.nn.functional.normalize(_random(2, 1, tokens, key_heads, _HEAD), dim=-1)
-    gates = torch.rand(1, tokens, heads)
-    inputs = q, k, _random(1, tokens, heads, _HEAD), -gates, gates.to(BF16)
-    return inputs, torch.zeros(len(lengths), heads, _HEAD, _HEAD)
-
-
-def chunked_delta(model: str, tp: int, lengths: Sequence[int]) -> Workload:
-    inputs, pool = _delta_inputs(model, tp, lengths)
-    call = partial(
-        ops.chunk_gated_delta_rule,
-        *inputs,
-        cu_seqlens=bounds(lengths),
-        states=pool,
-        has_initial_state=True,
-        state_v_first=False,
-    )
-    q, k, v, g, beta = (tensor.nbytes for tensor in inputs)
+def _chunked_delta(work: DeltaRule) -> Expected:
+    q, k, v, g, beta = (tensor.nbytes for tensor in work.tokens)
+    state = work.states.nbytes
     # flash-linear-attention's stages, with what each keeps for the next.
-    kkt, solved, chunk_states = g * _CHUNK, beta * _CHUNK, v * _HEAD // _CHUNK
+    kkt, solved, chunk_states = g * _CHUNK, beta * _CHUNK, v * HEAD_DIM // _CHUNK
     chain = (
         2 * g,
         k + g + beta + kkt,
         kkt + solved,
         k + v + g + beta + solved + 2 * v,
-        k + 2 * v + g + 2 * pool.nbytes + chunk_states + v,
+        k + 2 * v + g + 2 * state + chunk_states + v,
         q + k + v + g + chunk_states + v,
     )
-    name = f"chunk {model} TP{tp}, {sum(lengths)} tokens in {len(lengths)}"
-    return Workload(name, call, q + k + 2 * v + g + beta + 2 * pool.nbytes, chain, CHUNK_LIMITS)
+    return Expected(q + k + 2 * v + g + beta + 2 * state, chain, CHUNK_LIMITS)
 
 
-def delta_update(model: str, tp: int, sequences: int) -> Workload:
-    inputs, pool = _delta_inputs(model, tp, [1] * sequences)
-    cu_seqlens = bounds([1] * sequences)
-    call = partial(
-        ops.gated_delta_rule_update, *inputs, pool, cu_seqlens=cu_seqlens, state_v_first=False
-    )
-    q, k, v, g, beta = (tensor.nbytes for tensor in inputs)
-    state = pool.nbytes
+def _delta_update(work: DeltaUpdate) -> Expected:
+    q, k, v, g, beta = (tensor.nbytes for tensor in work.tokens)
+    state = work.states.nbytes
     # Decay, prediction, the rank-one update, and the output.
     chain = (g + 2 * state, k + state + v, k + 2 * v + beta + 2 * state, q + state + v)
-    name = f"update {model} TP{tp}, {sequences} sequences"
-    return Workload(name, call, q + k + 2 * v + g + beta + 2 * state, chain, UPDATE_LIMITS)
+    return Expected(q + k + 2 * v + g + beta + 2 * state, chain, UPDATE_LIMITS)
 
 
-def workloads() -> Iterator[Workload]:
-    yield convolution("27B", 2, [2048])
-    yield convolution("27B", 1, [700, 3, 200, 121])
-    yield convolution("9B", 4, [256])
-    yield convolution("0.8B", 16, [4096])
-    yield convolution("27B", 2, [1] * 256)
-    yield chunked_delta("27B", 2, [1024])
-    yield chunked_delta("9B", 1, [500, 64, 260, 130])
-    yield delta_update("27B", 2, 32)
+_EXPECTED: dict[str, Callable[[Any], Expected]] = {
+    Convolution.operator: _convolution,
+    DeltaRule.operator: _chunked_delta,
+    DeltaUpdate.operator: _delta_update,
+}
 
 
-def count(workload: Workload, npu: EmulatedNpu) -> Count:
-    before = npu.launches
+def workloads() -> Iterator[tuple[str, Workload]]:
+    return ((name, build(name, torch.device("cpu"))) for name in names_for(Use.ASCEND_COUNTS))
+
+
+def count(name: str, workload: Workload, npu: EmulatedNpu) -> Count:
+    before, expected = npu.launches, _EXPECTED[workload.operator](workload)
     with route_cpu_tensors(npu):
-        workload.call()
-    launches, cores, minimum = npu.launches - before, npu.counters(), workload.minimum_bytes
+        workload.run()
+    launches, cores, minimum = npu.launches - before, npu.counters(), expected.minimum_bytes
     cubes = [core.work for core in cores[::3]]
     vectors = [core.work for index, core in enumerate(cores) if index % 3]
     figures = {
@@ -177,17 +120,17 @@ def count(workload: Workload, npu: EmulatedNpu) -> Count:
         ),
     }
     failures = [
-        f"{name} is {figures[name]:.2f}, over {limit}"
-        for name, limit in asdict(workload.limits).items()
-        if figures[name] > limit
+        f"{figure} is {figures[figure]:.2f}, over {limit}"
+        for figure, limit in asdict(expected.limits).items()
+        if figures[figure] > limit
     ]
     if launches != 1:
         failures.append(f"{launches} launches, expected 1")
     return Count(
-        workload=workload.name,
+        workload=name,
         launches=launches,
-        chain_launches=len(workload.chain),
-        chain_traffic=sum(workload.chain) / minimum,
+        chain_launches=len(expected.chain),
+        chain_traffic=sum(expected.chain) / minimum,
         failures=failures,
         **figures,
     )
@@ -214,13 +157,16 @@ def print_counts(counts: Sequence[Count]) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--report", type=Path, help="where to write the JSON report")
     report = parser.parse_args(argv).report
-    if report:
-        report.unlink(missing_ok=True)
+    try:
+        if report:
+            clear_report(report)
+    except GateError as error:
+        parser.error(str(error))
     npu = EmulatedNpu("model", BLOCKS)
-    counts = [count(workload, npu) for workload in workloads()]
+    counts = [count(name, workload, npu) for name, workload in workloads()]
     print_counts(counts)
     passed = not any(row.failures for row in counts)
     if report:

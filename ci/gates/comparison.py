@@ -8,8 +8,8 @@ from itertools import accumulate
 
 #: A wheel passes once it is shown to take less than this share of the other's time.
 LIMIT = 1.10
-#: Halfway to the 15% that must fail. On a machine too busy to show anything, the median decides.
-_MIDPOINT = 1.075
+#: A tiny call is all Python, where one more check of an argument can cost a tenth.
+CALL_LIMIT = 1.50
 #: The chance that the true ratio is beyond one end of the interval. It is small because the
 #: interval is looked at after each batch.
 _TAIL = 0.001
@@ -37,14 +37,18 @@ class Interval:
 class Comparison:
     """One workload, over sittings. Each has fresh processes, because one can be unlucky."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: float = LIMIT) -> None:
+        self.limit = limit
+        # Half as much again as the limit allows must fail, and this is halfway there. On a machine
+        # too busy to show anything, the median decides.
+        self._midpoint = 1 + 0.75 * (limit - 1)
         self._ratios: list[float] = []
 
     def sit(self, take_round: Callable[[], float]) -> None:
         """Take rounds until the interval decides. A round gives our time over the other's."""
         for _ in range(_MOST_BATCHES):
             self._ratios += [take_round() for _ in range(_BATCH)]
-            if self.cleared or self.interval.low > _MIDPOINT:
+            if self.cleared or self.interval.low > self._midpoint:
                 break
 
     @property
@@ -53,8 +57,8 @@ class Comparison:
 
     @property
     def cleared(self) -> bool:
-        return bool(self._ratios) and self.interval.high < LIMIT
+        return bool(self._ratios) and self.interval.high < self.limit
 
     @property
     def passed(self) -> bool:
-        return self.cleared or self.interval.ratio < _MIDPOINT
+        return self.cleared or self.interval.ratio < self._midpoint

@@ -15,11 +15,10 @@ from ci.emulators.cuda import A100, H100, EmulatedGpu, Mode
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.plugins import find_plugin
 
-from ..variants import variant_named
 from .accuracy import run_and_report
 from .cases import all_cases
 from .command import gate_parser, run_gate
-from .cuda.build import CudaBuild
+from .cuda.build import CudaBuild, cuda_builds
 from .report import GateError
 from .targets import Target
 
@@ -63,7 +62,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("--wheel is required")
 
     def gate(_: list[Target]) -> bool:
-        variant = variant_named(options.wheel.name.split("-")[0].partition("_")[2])
+        known = cuda_builds()
+        if (name := options.wheel.name.split("-")[0].partition("_")[2]) not in known:
+            raise GateError(f"--wheel is {options.wheel}, expected one for {' or '.join(known)}")
+        if not (options.toolkit / "bin" / "cuobjdump").is_file():
+            raise GateError(f"--toolkit is {options.toolkit}, expected a folder with bin/cuobjdump")
+        variant = known[name].variant
         library = find_plugin(variant.name).load(Backend).path
         build = _WheelBuild(variant, library, options.objects, options.toolkit, options.cache)
         if not build.objects:

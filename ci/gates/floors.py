@@ -2,15 +2,25 @@
 
 import sys
 from dataclasses import dataclass
-from math import inf
 from pathlib import Path
+
+from prefillkit.bench.shapes import SHAPES
 
 from ..toml import read_toml
 from .report import GateError
 
 FLOORS = Path(__file__).with_name("floors.toml")
-_VERSION = 1
-_OPERATORS = ("delta", "update", "conv", "quant")
+_VERSIONS = (1, 2)
+
+
+def _key_of(workload: str) -> str:
+    return workload.partition("/")[0]
+
+
+def _is_share(value: object) -> bool:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return 0 < value <= sys.float_info.max
 
 
 @dataclass(frozen=True)
@@ -27,8 +37,10 @@ class Floors:
         except ValueError as error:
             raise GateError(error) from error
         self._path = path
-        if (version := self._targets.pop("version", None)) != _VERSION:
-            raise GateError(f"{path} has version {version!r}, expected {_VERSION}")
+        self._keys = dict.fromkeys(map(_key_of, SHAPES))
+        if (version := self._targets.pop("version", None)) not in _VERSIONS:
+            raise GateError(f"{path} has version {version!r}, expected 1 to {_VERSIONS[-1]}")
+        self.version: int = version
         for target, entries in self._targets.items():
             if not isinstance(entries, dict):
                 raise GateError(f"{path}: {target} is {entries!r}, expected a table of floors")
@@ -42,15 +54,21 @@ class Floors:
         if key == "same_as":
             if not isinstance(value, str) or value not in self._targets:
                 return f"{label} is {value!r}, expected one of {', '.join(self._targets)}"
-        elif key not in _OPERATORS:
-            return f"{label} is unknown, expected same_as or {', '.join(_OPERATORS)}"
-        elif isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < inf:
+        elif key not in self._keys:
+            return f"{label} is unknown, expected same_as or {', '.join(self._keys)}"
+        elif not _is_share(value):
             return f"{label} is {value!r}, expected a number above 0, such as 0.25"
         return None
 
+    def gates(self, target: str, workload: str) -> bool:
+        """A file need not have floors for the operators that came after its version."""
+        return SHAPES[workload].kind.first_floors <= self.version or bool(
+            self.find(target, workload)
+        )
+
     def find(self, target: str, workload: str) -> Floor | None:
         """The target's own floor, or else that of the target which it is the `same_as`."""
-        operator = workload.partition("/")[0]
+        operator = _key_of(workload)
         for source in (target, str(self._targets.get(target, {}).get("same_as"))):
             if (share := self._targets.get(source, {}).get(operator)) is not None:
                 if slip := self._slip(source, operator, share):

@@ -5,19 +5,20 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from prefillkit.bench import workloads
+from prefillkit.bench import shapes
+from prefillkit.bench.shapes import Use
 
-from .cases import Feature
 from .command import gate_parser, run_gate
-from .comparison import LIMIT, Comparison
+from .comparison import CALL_LIMIT, LIMIT, Comparison
 from .report import GateError, sha256, write_report
-from .targets import MAY_REFUSE, Target
+from .targets import Target, workloads_for
+from .workload_server import LACKING
 
 _SITTINGS = 3
 
@@ -33,7 +34,7 @@ class _Side:
             self.process.stdin.write(f"{request}\n".encode())
         if not (answer := self.process.stdout.readline()):
             raise GateError(f"{self.wheel} stopped while running the workloads")
-        return answer.decode()
+        return answer.decode().strip()
 
 
 def _round(ours: _Side, theirs: _Side) -> float:
@@ -55,7 +56,7 @@ def _side(wheel: Path, device_type: str) -> Iterator[_Side]:
             raise GateError(f"cannot read the wheel {wheel}: {error}") from error
         # As a script it would import from this folder, whose `cuda` hides NVIDIA's from torch.
         command = [sys.executable, "-m", f"{__package__}.workload_server", device_type]
-        command.append(str(Path(workloads.__file__).parent))
+        command.append(str(Path(shapes.__file__).parent))
         env, pipe = os.environ | {"PYTHONPATH": folder}, subprocess.PIPE
         with subprocess.Popen(
             command, bufsize=0, stdin=pipe, stdout=pipe, env=env, cwd=Path(__file__).parents[2]
@@ -64,27 +65,43 @@ def _side(wheel: Path, device_type: str) -> Iterator[_Side]:
 
 
 def compare(
-    wheel: Path, previous: Path, names: Sequence[str], device_type: str
-) -> list[dict[str, Any]]:
-    comparisons, same = {name: Comparison() for name in names}, {}
+    wheel: Path, previous: Path, limits: Mapping[str, float], device_type: str
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """A result for each workload in `limits` that both have, and the names of the rest."""
+    comparisons, same = {name: Comparison(limit) for name, limit in limits.items()}, {}
     for _ in range(_SITTINGS):
-        if not (undecided := [name for name in names if not comparisons[name].cleared]):
+        if not (undecided := [name for name, each in comparisons.items() if not each.cleared]):
             break
         with _side(wheel, device_type) as ours, _side(previous, device_type) as theirs:
             for name in undecided:
-                same[name] = ours.ask(name) == theirs.ask(name)
+                if (digest := ours.ask(name)) == LACKING:
+                    raise GateError(f"{wheel} lacks the operator of {name}")
+                if (earlier := theirs.ask(name)) == LACKING:
+                    del comparisons[name]
+                    continue
+                same[name] = digest == earlier
                 comparisons[name].sit(lambda: _round(ours, theirs))
-    return [
-        {"workload": name, **asdict(each.interval), "passed": each.passed, "same": same[name]}
+    results = [
+        {"workload": name, **asdict(each.interval), "limit": each.limit}
+        | {"passed": each.passed, "same": same[name]}
         for name, each in comparisons.items()
     ]
+    return results, [name for name in limits if name not in comparisons]
 
 
-def _print_results(results: Sequence[dict[str, Any]]) -> None:
+def _limits(backend: str) -> dict[str, float]:
+    tiny = workloads_for(backend, Use.TINY) if backend == "cpu" else []
+    headline = workloads_for(backend, Use.HEADLINE)
+    return dict.fromkeys(headline, LIMIT) | dict.fromkeys(tiny, CALL_LIMIT)
+
+
+def _print_results(results: Sequence[dict[str, Any]], lacking: Sequence[str]) -> None:
     for result in results:
         line = "  {workload:<26}{ratio:.3f} of its time ({low:.3f} to {high:.3f}, {rounds} rounds)"
         bits = "same bits" if result["same"] else "other bits"
         print(f"{line.format(**result)}, {bits}: {'passed' if result['passed'] else 'FAILED'}")
+    for name in lacking:
+        print(f"  {name:<26}not applicable: the previous release lacks it")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -100,14 +117,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             # With another project's wheel, both sides would run the installed one.
             if previous.name.split("-")[0] != (project := options.wheel.name.split("-")[0]):
                 raise GateError(f"--previous is {previous}, expected a wheel of {project}")
-            no_fp8 = Feature.FP8 in MAY_REFUSE[target.backend.name]
-            names = [n for n in workloads.HEADLINE if not (no_fp8 and n.startswith("quant/"))]
             print(f"Against {previous.name}:", flush=True)
-            results = compare(options.wheel, previous, names, target.device.type)
+            limits = _limits(target.backend.name)
+            results, lacking = compare(options.wheel, previous, limits, target.device.type)
+            if not results:
+                raise GateError(f"{previous} has none of the workloads")
             same = "yes" if all(result["same"] for result in results) else "no"
-            _print_results(results)
+            _print_results(results, lacking)
         else:
-            results, same = [], "not applicable"
+            results, lacking, same = [], [], "not applicable"
             print("  No previous release. Speed: not applicable. Same results: not applicable.")
         passed = all(result["passed"] for result in results)
         if options.report:
@@ -123,6 +141,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 previous_sha256=previous and sha256(previous),
                 limit=LIMIT,
                 same_results=same,
+                not_applicable=lacking,
             )
         return passed
 

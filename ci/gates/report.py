@@ -28,7 +28,7 @@ def require_installed(wheel: Path) -> None:
     try:
         site = Path(str(metadata.distribution(wheel.name.split("-")[0]).locate_file("")))
         archive = zipfile.ZipFile(wheel)
-    except (metadata.PackageNotFoundError, OSError, zipfile.BadZipFile) as error:
+    except (metadata.PackageNotFoundError, OSError, ValueError, zipfile.BadZipFile) as error:
         raise GateError(f"{wheel} is not an installed wheel: {error}") from error
     if Path(prefillkit.__file__).parent != site / "prefillkit":
         raise GateError(f"prefillkit is imported from {prefillkit.__file__}, not from {site}")
@@ -38,6 +38,23 @@ def require_installed(wheel: Path) -> None:
                 continue
             if not (site / name).is_file() or (site / name).read_bytes() != archive.read(name):
                 raise GateError(f"the installed {name} is not the one in {wheel.name}")
+
+
+def clear_report(path: Path) -> None:
+    """An earlier pass must not outlive a run that crashes, and a bad path fails before the run."""
+    try:
+        if path.exists() and not path.is_file():
+            raise GateError(f"cannot write the report {path}: expected a plain file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)
+        _draft_of(path).touch()
+        _draft_of(path).unlink()
+    except OSError as error:
+        raise GateError(f"cannot write the report {path}: {error.strerror}") from error
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(path.name + ".part")
 
 
 def write_report(
@@ -65,7 +82,7 @@ def write_report(
         "results": results,
     }
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + ".part")
+    draft = _draft_of(path)
     draft.write_text(json.dumps(report, indent=1, allow_nan=False) + "\n")
     draft.replace(path)
 

@@ -1,4 +1,4 @@
-"""The speed gate: each workload's share of the machine's limit, against a committed floor."""
+"""The speed gate: each workload's share of the machine's limit, and each call's overhead."""
 
 import sys
 from collections.abc import Sequence
@@ -10,21 +10,23 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from prefillkit.bench import workloads
-from prefillkit.bench.measure import Measurement, measure
+from prefillkit.bench.measure import Measurement, Overhead, measure, measure_overhead
+from prefillkit.bench.shapes import Use, build
 from prefillkit.bench.timing import set_up_gate, time_in_turns
+from prefillkit.bench.workloads import Workload
 
-from .cases import Feature
 from .command import gate_parser, run_gate
 from .floors import FLOORS, Floors
 from .report import GateError, write_report
-from .targets import MAY_REFUSE, Target
+from .targets import Target, workloads_for
 
 _ROUNDS = 9
 #: A single one can be several times too slow, and flatter the reported speed-up.
 _PLAIN_ROUNDS = 3
 #: A burst of other work can spoil one measurement, but it cannot make a slow kernel fast.
 _ATTEMPTS = 3
+#: The most that a tiny call may take, in tiny calls of `torch.add`.
+MOST_OVERHEAD = 15
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,25 @@ class Result(Measurement):
     passed: bool
 
 
+@dataclass(frozen=True)
+class CallResult(Overhead):
+    target: str
+    ceiling: float
+    passed: bool
+
+
+def judge_call(name: str, target: Target) -> CallResult:
+    workload = build(name, target.device)
+    for _ in range(_ATTEMPTS):
+        with target.running():
+            measured = measure_overhead(name, workload, _ROUNDS)
+        if passed := measured.times_add <= MOST_OVERHEAD:
+            break
+    return CallResult(**asdict(measured), target=target.name, ceiling=MOST_OVERHEAD, passed=passed)
+
+
 def judge(
-    name: str, workload: workloads.Workload, plain_seconds: float, target: Target, floors: Floors
+    name: str, workload: Workload, plain_seconds: float, target: Target, floors: Floors
 ) -> Result:
     floor = floors.find(target.name, name)
     for _ in range(_ATTEMPTS):
@@ -60,14 +79,32 @@ def _floor_label(result: Result) -> str:
     return f"{result.floor:.1%}{borrowed}"
 
 
-def print_results(results: Sequence[Result]) -> None:
+def _verdict(passed: bool) -> str:
+    return "passed" if passed else "[red]FAILED"
+
+
+def print_results(results: Sequence[Result], calls: Sequence[CallResult]) -> None:
     columns = ("target", "workload", "ms", "vs plain torch", "share of limit", "floor", "")
-    table = Table(*columns, title="Speed")
+    speeds = Table(*columns, title="Speed")
     for r in sorted(results, key=lambda result: result.target):
         figures = f"{r.milliseconds:.2f}", f"{r.speedup:.1f}x", f"{r.share_of_limit:.1%}"
-        verdict = "passed" if r.passed else "[red]FAILED"
-        table.add_row(r.target, r.workload, *figures, _floor_label(r), verdict)
-    Console(width=max(Console().width, 120)).print(table)
+        speeds.add_row(r.target, r.workload, *figures, _floor_label(r), _verdict(r.passed))
+    columns_of_calls = ("target", "workload", "us", "vs torch.add", "ceiling", "")
+    overheads = Table(*columns_of_calls, title="Call overhead")
+    for c in calls:
+        figures = f"{c.microseconds:.1f}", f"{c.times_add:.1f}x", f"{c.ceiling}x"
+        overheads.add_row(c.target, c.workload, *figures, _verdict(c.passed))
+    Console(width=max(Console().width, 120)).print(*(t for t in (speeds, overheads) if t.rows))
+
+
+def _judge_all(name: str, targets: Sequence[Target], floors: Floors) -> list[Result]:
+    print(f"speed: {name}", file=sys.stderr, flush=True)
+    device = targets[0].device
+    workload = build(name, device)
+    # Once for all levels and attempts: it is slow, and only reported.
+    plain = time_in_turns({"plain": workload.plain}, _PLAIN_ROUNDS, device).median("plain")
+    gated = (target for target in targets if floors.gates(target.name, name))
+    return [judge(name, workload, plain, target, floors) for target in gated]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,22 +114,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parser.parse_args(argv)
 
     def gate(targets: list[Target]) -> bool:
-        floors = Floors(options.floors)
-        no_fp8 = Feature.FP8 in MAY_REFUSE[targets[0].backend.name]
-        served = [name for name in workloads.SHAPES if not (no_fp8 and name.startswith("quant/"))]
-        names = [name for name in served if fnmatchcase(name, options.only)]
-        if not names:
+        floors, backend = Floors(options.floors), targets[0].backend.name
+        timed = workloads_for(backend, Use.TIMED)
+        timed = [name for name in timed if any(floors.gates(t.name, name) for t in targets)]
+        # On a device, a tiny call's time would be that of its queue and not of its overhead.
+        tiny = workloads_for(backend, Use.TINY) if backend == "cpu" and floors.version > 1 else []
+        chosen = [name for name in (*timed, *tiny) if fnmatchcase(name, options.only)]
+        if not chosen:
             raise GateError(f"no workload matches {options.only!r}")
-        results = []
-        for name in names:
-            print(f"speed: {name}", file=sys.stderr, flush=True)
-            device = targets[0].device
-            workload = workloads.build(name, device)
-            # Once for all levels and attempts: it is slow, and only reported.
-            plain = time_in_turns({"plain": workload.plain}, _PLAIN_ROUNDS, device).median("plain")
-            results += [judge(name, workload, plain, target, floors) for target in targets]
-        print_results(results)
-        passed = all(result.passed for result in results)
+        results = [r for name in timed if name in chosen for r in _judge_all(name, targets, floors)]
+        # The overhead is in Python, and so the same on every level.
+        calls = [judge_call(name, targets[0]) for name in tiny if name in chosen]
+        print_results(results, calls)
+        passed = all(result.passed for result in results) and all(call.passed for call in calls)
         if options.report:
             write_report(
                 options.report,
@@ -100,9 +134,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 options.wheel,
                 passed,
                 [asdict(result) for result in results],
-                complete=names == served,
+                complete=chosen == [*timed, *tiny],
                 evidence={target.name: target.evidence for target in targets},
                 threads=torch.get_num_threads(),
+                calls=[asdict(call) for call in calls],
             )
         return passed
 

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 
 import torch
 
+from prefillkit.bench.shapes import SHAPES, Use, names_for
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.selection import load_backend, route_cpu_tensors
 
-from .cases import Feature
+from .cases import Feature, all_cases
 from .report import GateError
 
 #: What the contract lets each backend refuse.
 MAY_REFUSE = {
     "cpu": frozenset[Feature](),
-    "cuda": frozenset({Feature.FP32, Feature.ANY_HEAD_SIZE}),
+    "cuda": frozenset({Feature.FP32, Feature.ANY_HEAD_SIZE, Feature.CPU_ONLY}),
     "ascend": frozenset(Feature),
 }
 
@@ -39,6 +40,14 @@ class Target:
             yield
         if self.backend.calls == before:
             raise GateError(f"no call reached {self.backend.path.name}")
+
+
+def workloads_for(backend: str, use: Use) -> list[str]:
+    """A backend lacks an operator if it may refuse every accuracy case of it."""
+    cases = all_cases()
+    served = {case.operator for case in cases if not case.needs & MAY_REFUSE[backend]}
+    lacking = {case.operator for case in cases} - served
+    return [name for name in names_for(use) if SHAPES[name].kind.operator not in lacking]
 
 
 def targets_named(name: str) -> list[Target]:

@@ -1,7 +1,8 @@
 """One side of the regression gate: a process that runs workloads on the prefillkit it imports.
 
 The arguments are a device type and the folder of the workloads, which both sides share. Each line
-of input is "time", "move" or a workload's name, and gets a line in reply.
+of input is "time", "move" or a workload's name, and gets a line in reply. To a name, that is a
+digest of the results, or LACKING.
 """
 
 import ctypes
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+LACKING = "lacking"
 #: A call is repeated until it is this long.
 _LEAST_SECONDS = 0.002
 
@@ -25,6 +27,29 @@ def _digest(workload: Any) -> str:
         if isinstance(leaf, torch.Tensor):
             digest.update(leaf.cpu().contiguous().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()
+
+
+def _has_operator(kind: Any) -> bool:
+    try:
+        return hasattr(importlib.import_module(kind.module), kind.operator)
+    except ModuleNotFoundError as error:
+        # A module that is there but fails to import is a crash.
+        if error.name != kind.module:
+            raise
+        return False
+
+
+def _start(shapes: Any, name: str, device: torch.device) -> tuple[Any, str]:
+    if not _has_operator(shapes.SHAPES[name].kind):
+        return None, LACKING
+    workload = shapes.build(name, device)
+    try:
+        return workload, _digest(workload)
+    except ValueError as error:
+        # How the core says that a plugin predates an operator.
+        if "pip install -U prefillkit-" not in str(error):
+            raise
+        return None, LACKING
 
 
 def _move(workload: Any) -> None:
@@ -40,7 +65,7 @@ def main(device_type: str, workload_folder: str) -> None:
     package.__path__ = [workload_folder]
     timing = importlib.import_module("shared.timing")
     timing.set_up_gate()
-    workloads = importlib.import_module("shared.workloads")
+    shapes = importlib.import_module("shared.shapes")
     device = torch.device(device_type)
     workload: Any = None
     for request in map(str.strip, sys.stdin):
@@ -53,8 +78,7 @@ def main(device_type: str, workload_folder: str) -> None:
         elif request == "move":
             _move(workload)
         else:
-            workload = workloads.build(request, device)
-            answer = _digest(workload)
+            workload, answer = _start(shapes, request, device)
         print(answer, flush=True)
 
 

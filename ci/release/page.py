@@ -68,6 +68,18 @@ def _accuracy(report: Report) -> Iterator[str]:
     yield _image(axes)
 
 
+def _calls(calls: Sequence[dict[str, Any]]) -> Iterator[str]:
+    row = ("{workload}", "{microseconds:.1f}", "{times_add:.1f}x", "{ceiling}x")
+    cells = ([cell.format(**call) for cell in row] for call in calls)
+    yield _table(("tiny call", "us", "vs torch.add", "ceiling"), cells)
+    names = [call["workload"] for call in calls]
+    axes = _axes(len(calls), "a tiny call's time, over torch.add's; a mark is the ceiling")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.barh(names, [call["times_add"] for call in calls])
+    axes.plot([call["ceiling"] for call in calls], names, "|", color="C3", markersize=14)
+    yield _image(axes)
+
+
 def _speed(report: Report) -> Iterator[str]:
     for target in report["evidence"]:
         results = [result for result in report["results"] if result["target"] == target]
@@ -79,6 +91,8 @@ def _speed(report: Report) -> Iterator[str]:
         axes.plot([result["floor"] for result in results], names, "|", color="C3", markersize=14)
         axes.margins(x=0.35)
         yield _image(axes)
+    if calls := report.get("calls"):
+        yield from _calls(calls)
 
 
 def _regression(report: Report) -> Iterator[str]:
@@ -87,12 +101,18 @@ def _regression(report: Report) -> Iterator[str]:
         yield _tag("p", "No previous release. Speed: not applicable. Same results: not applicable.")
         return
     yield _tag("p", f"Against {report['previous']}. Same results: {report['same_results']}.")
-    axes = _axes(len(results), "time, as a share of the previous release's, with its interval")
+    if lacking := report.get("not_applicable"):
+        yield _tag(
+            "p", f"Not applicable, as the previous release lacks them: {', '.join(lacking)}."
+        )
+    label = "time, as a share of the previous release's, with its interval; a mark is the limit"
+    axes = _axes(len(results), label)
     for result in results:
         axes.plot([result["low"], result["high"]], [result["workload"]] * 2, color="C0")
         axes.plot(result["ratio"], result["workload"], "o", color="C0")
+        limit = result.get("limit", report["limit"])
+        axes.plot(limit, result["workload"], "|", color="C3", markersize=14)
     axes.axvline(1, color="grey")
-    axes.axvline(report["limit"], color="C3")
     yield _image(axes)
 
 

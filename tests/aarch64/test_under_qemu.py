@@ -10,7 +10,6 @@ from ci.emulators.cpu.relayed import relayed
 from ci.gates.accuracy import run_cases
 from ci.gates.cases import all_cases
 from ci.gates.targets import Target
-from tests.ops.test_gated_norm import DTYPES, check_gated_norm, norm_inputs
 
 
 def affordable(case):
@@ -44,12 +43,6 @@ def targets(command):
 def test_case(case, targets):
     results = list(run_cases([case], targets))
     assert [result.status for result in results] == ["passed", "passed"], results
-
-
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_the_gated_norm(dtype, targets):
-    for target in targets:
-        check_gated_norm(target, *norm_inputs((7, 141), dtype))
 
 
 def test_an_error_comes_back_from_the_arm_library(command):

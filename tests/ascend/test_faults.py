@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -14,7 +13,9 @@ from ci.gates.accuracy import judge
 from ci.gates.cases.conv1d_qkv import Conv
 from ci.gates.cases.gated_delta import Delta
 from ci.gates.targets import Target
+from prefillkit.bench.workloads import Convolution, DeltaRule
 
+CPU = torch.device("cpu")
 CONV = Conv((150,), states="all").named("planted")
 CHUNK = Delta((150,)).named("planted")
 WRONG = "times the tolerance|NaN"
@@ -165,12 +166,12 @@ def test_fault_is_caught(faulty_npu, name, route):
 @pytest.mark.parametrize(
     ("name", "workload", "figure"),
     [
-        ("weights reloaded", lambda: gate.convolution("9B", 4, [1] * 256), "traffic"),
-        ("idle cores", lambda: gate.chunked_delta("27B", 2, [128]), "imbalance"),
+        ("weights reloaded", lambda: Convolution([1] * 256, 4, 8, CPU, resumes=True), "traffic"),
+        ("idle cores", lambda: DeltaRule([128], 8, 24, CPU), "imbalance"),
     ],
 )
 def test_speed_gate_fails(faulty_npu, monkeypatch, capsys, name, workload, figure):
-    monkeypatch.setattr(gate, "workloads", lambda: [workload()])
+    monkeypatch.setattr(gate, "workloads", lambda: [(name, workload())])
     for planted, status in ((None, 0), (name, 1)):
         npu = faulty_npu("model", planted, gate.BLOCKS)
         monkeypatch.setattr(gate, "EmulatedNpu", lambda *_, npu=npu: npu)
@@ -179,6 +180,7 @@ def test_speed_gate_fails(faulty_npu, monkeypatch, capsys, name, workload, figur
 
 
 def test_speed_gate_counts_launches():
-    once = gate.convolution("0.8B", 16, [4096])
-    twice = replace(once, call=lambda: (once.call(), once.call()))
-    assert gate.count(twice, EmulatedNpu("model", 2)).failures == ["2 launches, expected 1"]
+    twice = Convolution([4096], 1, 1, CPU, resumes=True)
+    twice.run = lambda once=twice.run: (once(), once())
+    counted = gate.count("twice", twice, EmulatedNpu("model", 2))
+    assert counted.failures == ["2 launches, expected 1"]

@@ -2,8 +2,10 @@
 
 import ctypes
 import json
+import os
 import time
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,9 @@ import torch
 import prefillkit
 from ci.gates import accuracy, command, report, speed
 from ci.gates.floors import Floor, Floors
-from ci.gates.targets import Target
-from prefillkit.bench import workloads
+from ci.gates.targets import Target, workloads_for
+from prefillkit.bench import shapes, workloads
+from prefillkit.bench.shapes import Use, shape
 from prefillkit.ops.runtime.cpu import CpuBackend
 
 
@@ -49,6 +52,9 @@ FAULTS = {
     "chunk/padding-slot-0": lambda args: setattr(args, "pad_slot_id", -1),
     "update/verify-fp32-pool-k-first": lambda args: absent(args.num_accepted_tokens),
     "quant/normal": lambda args: setattr(args, "pow_2_scales", 1),
+    "norm/bf16-faint": lambda args: setattr(args, "eps", 1.1e-6),
+    "norm/rms-bf16-3x31": lambda args: setattr(args, "weight_offset", 0.99),
+    "norm/gated-fp32-701x128": lambda args: absent(args.gate),
 }
 
 
@@ -82,6 +88,28 @@ def test_a_report_that_cannot_be_written_is_no_verdict(tmp_path, capsys):
     assert str(tmp_path) in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--report={folder}/pipe",
+        "--report={folder}/pipe/report.json",
+        "--report={folder}/" + "n" * 253,
+        "--floors={folder}/huge.toml",
+        "--wheel=",
+        "--backend=cpu:avx" + "9" * 20,
+    ],
+    ids=lambda flag: flag[:30],
+)
+def test_an_absurd_flag_is_refused_in_a_line_before_any_work(flag, tmp_path, capsys):
+    os.mkfifo(tmp_path / "pipe")
+    with (tmp_path / "huge.toml").open("w") as sparse:
+        sparse.truncate(1 << 40)
+    assert speed.main([flag.format(folder=tmp_path)]) == 2
+    printed = capsys.readouterr()
+    assert not printed.out and printed.err.startswith("error: ") and printed.err.count("\n") == 1
+    assert (tmp_path / "pipe").is_fifo()
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Every timed turn takes 10 ms, plus what a planted fault adds, so nothing here is timed."""
@@ -92,17 +120,62 @@ def clock(monkeypatch):
         return now[0]
 
     monkeypatch.setattr(time, "perf_counter", read)
-    monkeypatch.setattr(workloads, "SHAPES", {"conv/small": (workloads.Convolution, [9], 1, 1)})
+    for name in shapes.names_for(Use.TIMED):
+        monkeypatch.setitem(shapes.SHAPES, name, replace(shapes.SHAPES[name], use=Use.GPU))
+    small = shape(Use.TIMED, workloads.Convolution, [9], 1, 1)
+    monkeypatch.setitem(shapes.SHAPES, "conv/small", small)
     return now
 
 
 def test_a_slow_kernel_is_stopped(clock, plant, tmp_path):
-    arguments = ["--report", str(tmp_path / "report.json")]
+    arguments = ["--only", "conv/small", "--report", str(tmp_path / "report.json")]
     assert speed.main(arguments) == 0
     plant(lambda _: clock.__setitem__(0, clock[0] + 1))
     assert speed.main(arguments) == 1
     (result,) = report.read_report(tmp_path / "report.json")["results"]
     assert result["share_of_limit"] == pytest.approx(0.01 / 1.01)
+
+
+@pytest.mark.parametrize("name", shapes.names_for(Use.TINY))
+@pytest.mark.parametrize(("times_add", "status"), [(14, 0), (16, 1)])
+def test_a_slow_call_is_stopped(name, times_add, status, clock, plant, tmp_path):
+    plant(lambda _: clock.__setitem__(0, clock[0] + 0.01 * (times_add - 1)))
+    assert speed.main(["--only", name, "--report", str(tmp_path / "report.json")]) == status
+    written = report.read_report(tmp_path / "report.json")
+    assert [call["times_add"] for call in written["calls"]] == pytest.approx([times_add])
+    assert written["complete"] is False
+
+
+def test_every_operator_has_cases_a_headline_and_a_tiny_call():
+    operators = sorted({case.operator for case in accuracy.all_cases()})
+    for use in (Use.HEADLINE, Use.TINY):
+        assert sorted(shapes.SHAPES[n].kind.operator for n in shapes.names_for(use)) == operators
+
+
+@pytest.mark.parametrize(
+    ("backend", "lacking"), [("cpu", set()), ("cuda", {"norm"}), ("ascend", {"norm", "quant"})]
+)
+def test_a_backend_is_timed_on_the_operators_that_it_has(backend, lacking):
+    left_out = set(shapes.names_for(Use.TIMED)) - set(workloads_for(backend, Use.TIMED))
+    assert {name.partition("/")[0] for name in left_out} == lacking
+
+
+@pytest.mark.parametrize(
+    ("version", "entry", "status", "gated"),
+    [(1, "", 0, ["conv"]), (1, "norm = 9", 1, ["conv", "norm"]), (2, "", 1, ["conv", "norm"])],
+)
+def test_floors_need_not_know_a_later_operator(
+    version, entry, status, gated, clock, monkeypatch, tmp_path
+):
+    monkeypatch.setitem(shapes.SHAPES, "norm/small", shape(Use.TIMED, workloads.Norm, 2, 8))
+    floors, path = tmp_path / "floors.toml", tmp_path / "report.json"
+    floors.write_text(f'version = {version}\n["cpu:portable"]\nconv = 0.1\n{entry}')
+    assert (
+        speed.main([f"--floors={floors}", "--backend=cpu:portable", f"--report={path}"]) == status
+    )
+    written = report.read_report(path)
+    assert [result["workload"] for result in written["results"]] == [f"{n}/small" for n in gated]
+    assert written["complete"] and bool(written["calls"]) == (version == 2)
 
 
 def test_plain_torch_is_timed_once_for_all_levels_and_attempts(clock, monkeypatch, tmp_path):
@@ -142,17 +215,20 @@ def test_a_slip_in_a_floor_that_is_not_used_is_a_warning(entry, tmp_path, capsys
     assert f"warning: {path}: a.{entry.split()[0]} is" in capsys.readouterr().err
 
 
-BAD_ENTRIES = ("conv = 0", "conv = nan", 'conv = "5%"', "conv = true")
+BAD_ENTRIES = ("conv = 0", "conv = nan", 'conv = "5%"', "conv = true", "conv = 1" + "0" * 400)
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        "version = 2",
+        "version = 3",
+        "version = [1]",
+        "a = " + "[" * 5000,
         "version = 1\ncuda = 1",
         "[",
         *(f"version = 1\n[cuda]\n{entry}" for entry in BAD_ENTRIES),
     ],
+    ids=lambda text: text[:40],
 )
 def test_bad_floors_are_refused(text, tmp_path):
     (tmp_path / "floors.toml").write_text(text)
@@ -162,7 +238,7 @@ def test_bad_floors_are_refused(text, tmp_path):
 
 def test_every_level_has_its_floors_or_is_labelled():
     for isa in {*CpuBackend().isas(runnable=False), "neon"}:
-        for name in workloads.SHAPES:
+        for name in shapes.names_for(Use.TIMED):
             assert Floors().find(f"cpu:{isa}", name).source in (f"cpu:{isa}", "cpu:portable")
 
 

@@ -12,7 +12,8 @@ from ci.gates.cuda.cases import SPLIT, cuda_cases
 from ci.gates.cuda.machine_code import kernel_name
 from tests.cuda.support import kernels_run, outcome, target_of
 
-CASES = [case for case in all_cases() if not case.large] + cuda_cases()
+QUICK = [case for case in all_cases() if not case.large]
+CASES = [case for case in QUICK if Feature.CPU_ONLY not in case.needs] + cuda_cases()
 
 
 @cache
@@ -42,6 +43,13 @@ def test_case(build, case):
             assert result.status == "passed", f"sm_{chip.architecture}: {result.detail}"
         if not kernels_that_differ(build).intersection(kernels_run(gpu)):
             break
+
+
+def test_an_operator_that_only_the_cpu_has_is_refused(gpu):
+    for case in {c.operator: c for c in QUICK if Feature.CPU_ONLY in c.needs}.values():
+        result = judge(case, case.prepare(), target_of(gpu))
+        assert (result.status, gpu.launches) == ("refused", [])
+        assert case.operator in result.detail
 
 
 def test_each_ptx_target_has_its_own_fp8_conversion(build):

@@ -53,7 +53,7 @@ def traffic_problems(build, workload, budget, kernel, pattern, replacement):
 
 def test_reading_twice_fails(build):
     workload, twice = Quantisation([128], 256, CPU), (r"@p ld\.global[^;]*;", r"\g<0>\g<0>")
-    problems = traffic_problems(build, workload, "quant, 200 experts", "quantise", *twice)
+    problems = traffic_problems(build, workload, "quant/200-experts", "quantise", *twice)
     assert "L2 traffic is 1.66" in problems
 
 
@@ -61,17 +61,18 @@ def test_bank_conflicts_fail(build):
     # An extra load of one column of the shared tile, beside each barrier of the warp.
     column = "{ .reg .b32 t; mov.u32 t, %tid.x; shl.b32 t, t, 7; ld.shared.u32 t, [t]; }"
     fault = ("prepare", r"bar\.warp\.sync", column + r"\g<0>")
-    budget = "delta, 512 tokens, heads 8/24"
+    budget = "delta/27B-tp2-512"
     assert "bank conflicts" in traffic_problems(build, DeltaRule([32], 1, 1, CPU), budget, *fault)
 
 
 def test_the_gate_exits_with_its_problems(build, monkeypatch, capsys):
-    tight = replace(BUDGETS["update, decode of 4"], l2=0.9)
-    monkeypatch.setattr(speed, "BUDGETS", {"tight": tight})
+    name = "update/27B-tp2-batch4"
+    monkeypatch.setattr(speed, "BUDGETS", {name: replace(BUDGETS[name], l2=0.9)})
     monkeypatch.setattr(speed, "read_machine_code", lambda *_: [])
     assert speed.main([build.variant.name]) == 1
     printed = capsys.readouterr().out
-    assert "FAILED tight: L2 traffic" in printed
+    assert f"FAILED {name}: L2 traffic" in printed
+    assert "FAILED quant/200-experts has no budget" in printed
     assert "FAILED scan has no machine code" in printed
 
 

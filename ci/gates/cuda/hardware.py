@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[3]
-_PACKAGES = {"src/prefillkit": "", "ops": "ops", "distributed": "distributed"}
+_PACKAGES = {"src/prefillkit": "", "ops": "ops", "models": "models", "distributed": "distributed"}
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 _STEPS = ("accuracy", "graphs", "timings", *_SANITIZERS)
 #: The first that knows sm_100, which cuda.flags names.
@@ -105,6 +105,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Under any other name, an installed wheel would be checked in place of this build.
     if not (variant := _variant_for_torch()):
         parser.error("torch sees no GPU. Without one, run: ci/nox -s cuda")
+
+    try:
+        options.reports.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--reports is {options.reports}: {error.strerror}")
 
     folder = _ROOT / "build/gpu"
     print(f"== building with {nvcc}", flush=True)

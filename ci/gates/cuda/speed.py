@@ -1,6 +1,5 @@
 """The speed gate that needs no GPU: machine code as intended, and traffic within its budget."""
 
-import argparse
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 from ci.emulators.cuda import H100, EmulatedGpu, Launch, Mode
+from prefillkit.bench import shapes
+from prefillkit.bench.flags import Parser
 
 from .build import CudaBuild, cuda_builds
 from .machine_code import INTENTS, MULTIPROCESSORS, kernel_name, read_machine_code
@@ -22,9 +23,12 @@ def check_traffic(build: CudaBuild, launches: dict[str, Launch]) -> tuple[Table,
     """Also fills `launches` with one launch of each kernel that ran."""
     columns = ("workload", "launches", "DRAM", "budget", "L2", "budget", "bank conflicts")
     table, problems = Table(*columns, title="Emulated traffic, over the least possible"), []
-    for name, budget in BUDGETS.items():
+    for name in shapes.names_for(shapes.Use.CUDA_TRAFFIC):
+        if not (budget := BUDGETS.get(name)):
+            problems.append(f"{name} has no budget")
+            continue
         gpu = EmulatedGpu(build, H100, Mode.COUNT_TRAFFIC)
-        found = measure_traffic(budget.build(_CPU), gpu)
+        found = measure_traffic(shapes.build(name, _CPU), gpu)
         launches |= {kernel_name(launch.kernel): launch for launch in gpu.launches}
         problems += [f"{name}: {problem}" for problem in found.problems(budget)]
         ratios = (f"{ratio:.2f}" for ratio in (found.dram, budget.dram, found.l2, budget.l2))
@@ -55,7 +59,7 @@ def check_machine_code(build: CudaBuild, launches: Mapping[str, Launch]) -> tupl
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("variant", choices=cuda_builds(), help="as built by `ci/nox -s cuda`")
     build = cuda_builds()[parser.parse_args(argv).variant]
     if not build.library.exists():

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad, silu
 
+from prefillkit.bench.shapes import Use, build
 from prefillkit.bench.timing import Call
 from prefillkit.bench.workloads import (
     HEAD_DIM,
-    SHAPES,
     Convolution,
     DeltaRule,
     DeltaUpdate,
@@ -22,16 +22,8 @@ from prefillkit.bench.workloads import (
     Workload,
 )
 
-#: The CPU's shapes take a GPU only microseconds, so these join them.
-_GPU_SHAPES: dict[str, tuple[Any, ...]] = {
-    "delta/27B-tp2-8192": (DeltaRule, [8192], 8, 24),
-    "delta/27B-tp8-32768": (DeltaRule, [32768], 2, 6),
-    "delta/27B-batch16": (DeltaRule, [1024] * 16, 16, 48),
-    "update/27B-tp2-batch256": (DeltaUpdate, [1] * 256, 8, 24),
-    "conv/27B-16384": (Convolution, [16384], 16, 48),
-    "conv/27B-tp2-decode256": (Convolution, [1] * 256, 8, 24),
-    "quant/65536x7168": (Quantisation, [128, 384] * 128, 7168),
-}
+from ..targets import workloads_for
+
 _ROUNDS = 25
 #: More than any L2 holds.
 _FLUSH_BYTES = 512 << 20
@@ -127,5 +119,5 @@ def time_workload(name: str, work: Workload) -> dict[str, Any]:
 def time_all(device: torch.device) -> list[dict[str, Any]]:
     if not find_spec("fla"):
         print("flash-linear-attention is not installed, so it is left out")
-    shapes = sorted((SHAPES | _GPU_SHAPES).items())
-    return [time_workload(name, kind(*sizes, device)) for name, (kind, *sizes) in shapes]
+    names = sorted(workloads_for("cuda", Use.TIMED | Use.GPU))
+    return [time_workload(name, build(name, device)) for name in names]

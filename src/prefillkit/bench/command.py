@@ -14,8 +14,9 @@ from rich.table import Column, Table
 import prefillkit
 from prefillkit.ops.runtime.cpu import CpuBackend
 
-from . import workloads
-from .measure import Measurement, measure
+from .flags import PLOT_SUFFIXES, check_output
+from .measure import Measurement, Overhead, measure, measure_overhead
+from .shapes import Use, build, names_for
 from .timing import warm_heap
 
 _FORMAT, _VERSION = "prefillkit-bench", 1
@@ -31,13 +32,12 @@ def cpu_model() -> str:
 
 def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
     """Fail before measuring, not after."""
-    for path in filter(None, (json_path, plot_path)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: expected a file in a folder that exists")
-    if plot_path and plot_path.suffix not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"cannot plot to {plot_path}: expected a .png, .svg or .pdf file")
-    if plot_path and not find_spec("matplotlib"):
-        raise ValueError('--plot needs matplotlib. Run: pip install "prefillkit[plot]"')
+    if json_path:
+        check_output(json_path)
+    if plot_path:
+        check_output(plot_path, PLOT_SUFFIXES)
+        if not find_spec("matplotlib"):
+            raise ValueError('--plot needs matplotlib. Run: pip install "prefillkit[plot]"')
 
 
 def _table(title: str, results: Sequence[Measurement]) -> Table:
@@ -45,13 +45,20 @@ def _table(title: str, results: Sequence[Measurement]) -> Table:
         Column("workload", no_wrap=True),
         *("ms", "vs plain torch", "share of limit", "limit"),
         title=title,
-        caption="BF16 dot products can take the delta rule past an fp32 matmul."
-        if any(r.share_of_limit > 1 and r.workload.startswith("delta/") for r in results)
+        caption="A limit is timed with torch's own kernels, so a faster one passes 100%."
+        if any(r.share_of_limit > 1 for r in results)
         else None,
     )
     for r in results:
         cells = f"{r.milliseconds:.2f}", f"{r.speedup:.1f}x", f"{r.share_of_limit:.0%}"
         table.add_row(r.workload, *cells, r.limit)
+    return table
+
+
+def _overhead_table(calls: Sequence[Overhead]) -> Table:
+    table = Table("workload", "us", "vs torch.add", title="Call overhead")
+    for call in calls:
+        table.add_row(call.workload, f"{call.microseconds:.1f}", f"{call.times_add:.1f}x")
     return table
 
 
@@ -61,18 +68,20 @@ def bench(*, every_shape: bool, json_path: Path | None, plot_path: Path | None) 
     console, device = Console(), torch.device("cpu")
     machine = {"cpu": cpu_model(), "isa": CpuBackend().isa, "threads": torch.get_num_threads()}
     title = "{cpu}, {isa}, {threads} threads".format(**machine)
-    names = list(workloads.SHAPES if every_shape else workloads.HEADLINE)
+    names = names_for(Use.TIMED if every_shape else Use.HEADLINE)
     results = []
     for name in names:
         with console.status(f"Timing {name}"):
-            results.append(measure(name, workloads.build(name, device), device, _ROUNDS))
-    console.print(_table(title, results))
+            results.append(measure(name, build(name, device), device, _ROUNDS))
+    # Without a spinner, whose thread would take turns with the calls.
+    calls = [measure_overhead(name, build(name, device), _ROUNDS) for name in names_for(Use.TINY)]
+    console.print(_table(title, results), _overhead_table(calls))
 
     if json_path:
         versions = {"prefillkit": prefillkit.__version__, "torch": str(torch.__version__)}
         report = {"format": _FORMAT, "version": _VERSION, **versions, **machine}
-        text = json.dumps(report | {"results": [asdict(r) for r in results]}, indent=1)
-        json_path.write_text(text + "\n")
+        report |= {"results": list(map(asdict, results)), "calls": list(map(asdict, calls))}
+        json_path.write_text(json.dumps(report, indent=1) + "\n")
     if plot_path:
         from .plot import plot_bars
 

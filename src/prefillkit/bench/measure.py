@@ -1,10 +1,11 @@
-"""Measuring a workload beside plain torch and the machine's limit."""
+"""Measuring a workload beside plain torch and the machine's limit, and a call beside torch's."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from .timing import time_in_turns
+from .timing import Call, time_in_turns
 from .workloads import Workload
 
 
@@ -16,6 +17,21 @@ class Measurement:
     speedup: float
     limit: str
     share_of_limit: float
+
+
+@dataclass(frozen=True)
+class Overhead:
+    workload: str
+    microseconds: float
+    #: A tiny call's time, over that of a tiny `torch.add`.
+    times_add: float
+
+
+def measure_overhead(name: str, workload: Workload, rounds: int) -> Overhead:
+    a, b = torch.ones(2, 16)
+    calls: dict[str, Call] = {"ours": workload.run, "add": partial(torch.add, a, b)}
+    timings = time_in_turns(calls, rounds, a.device)
+    return Overhead(name, timings.median("ours") * 1e6, timings.ratio("ours", to="add"))
 
 
 def measure(

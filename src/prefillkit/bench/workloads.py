@@ -1,9 +1,14 @@
-"""The shapes that are timed, with their inputs, plain-torch baselines and the machine's limits."""
+"""Each operator as a workload: its inputs, its plain-torch baseline and the machine's limit.
+
+The regression gate runs this file on the previous release. So it imports at the top only what the
+first release had, and a later operator is looked up when its workload is built.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -30,6 +35,12 @@ class Limit:
 class Workload(ABC):
     """One shape of one operator, with its inputs on a device."""
 
+    #: The function that it calls, and that function's module.
+    operator: ClassVar[str]
+    module: ClassVar[str] = "prefillkit.ops"
+    #: The version of floors.toml from which it must have a floor.
+    first_floors: ClassVar[int] = 1
+
     @abstractmethod
     def run(self) -> object: ...
 
@@ -49,20 +60,36 @@ def _bounds(lengths: list[int], device: torch.device) -> Tensor:
     return torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device=device)
 
 
+def _slots(count: int, device: torch.device) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=device)
+
+
 class Convolution(Workload):
+    operator = "causal_conv1d_qkv"
+
     def __init__(
-        self, lengths: list[int], key_heads: int, heads: int, device: torch.device
+        self,
+        lengths: list[int],
+        key_heads: int,
+        heads: int,
+        device: torch.device,
+        *,
+        head_dim: int = HEAD_DIM,
+        in_slots: bool = False,
+        resumes: bool = False,
     ) -> None:
-        channels, count = (2 * key_heads + heads) * HEAD_DIM, len(lengths)
+        channels, count = (2 * key_heads + heads) * head_dim, len(lengths)
         self.x = torch.randn(sum(lengths), channels, dtype=_BF16, device=device)
         self.weight = torch.randn(channels, 4, dtype=_BF16, device=device) / 2
         self.options: dict[str, Any] = {
-            "q_dim": key_heads * HEAD_DIM,
-            "k_dim": key_heads * HEAD_DIM,
-            "v_dim": heads * HEAD_DIM,
+            "q_dim": key_heads * head_dim,
+            "k_dim": key_heads * head_dim,
+            "v_dim": heads * head_dim,
+            "head_dim": head_dim,
             "cu_seqlens": _bounds(lengths, device),
             "conv_states": self.x.new_zeros(count, 3, channels).mT,
-            "has_initial_state": False,
+            "cache_indices": _slots(count, device) if in_slots else None,
+            "has_initial_state": resumes,
         }
 
     def run(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,22 +103,33 @@ class Convolution(Workload):
 
 
 class DeltaRule(Workload):
+    operator = "chunk_gated_delta_rule"
+
     def __init__(
-        self, lengths: list[int], key_heads: int, heads: int, device: torch.device
+        self,
+        lengths: list[int],
+        key_heads: int,
+        heads: int,
+        device: torch.device,
+        *,
+        head_dim: int = HEAD_DIM,
+        in_slots: bool = False,
     ) -> None:
         tokens = sum(lengths)
-        q, k = normalize(torch.randn(2, 1, tokens, key_heads, HEAD_DIM, device=device), dim=-1)
-        v = torch.randn(1, tokens, heads, HEAD_DIM, dtype=_BF16, device=device)
+        q, k = normalize(torch.randn(2, 1, tokens, key_heads, head_dim, device=device), dim=-1)
+        v = torch.randn(1, tokens, heads, head_dim, dtype=_BF16, device=device)
         g, beta = torch.rand(2, 1, tokens, heads, device=device)
         self.tokens = (q.to(_BF16), k.to(_BF16), v, -0.1 * g, beta.to(_BF16))
         self.lengths, self.cu_seqlens = lengths, _bounds(lengths, device)
-        self.states = torch.zeros(len(lengths), heads, HEAD_DIM, HEAD_DIM, device=device)
+        self.states = torch.zeros(len(lengths), heads, head_dim, head_dim, device=device)
+        self.slots = _slots(len(lengths), device) if in_slots else None
 
     def run(self) -> Tensor:
         return ops.chunk_gated_delta_rule(
             *self.tokens,
             cu_seqlens=self.cu_seqlens,
             states=self.states,
+            state_indices=self.slots,
             state_v_first=False,
             has_initial_state=True,
         )[0]
@@ -105,15 +143,21 @@ class DeltaRule(Workload):
         v = self.tokens[2]
         size, dtype = (1024, torch.float32) if v.is_cpu else (8192, _BF16)
         a, b, product = torch.randn(3, size, size, dtype=dtype, device=v.device)
-        factor = 3 * v.numel() * HEAD_DIM / size**3
+        factor = 3 * v.numel() * v.shape[-1] / size**3
         name = "fp32 matmul" if v.is_cpu else "bf16 matmul"
         return Limit(name, lambda: torch.mm(a, b, out=product), factor)
 
 
 class DeltaUpdate(DeltaRule):
+    operator = "gated_delta_rule_update"
+
     def run(self) -> Tensor:
         return ops.gated_delta_rule_update(
-            *self.tokens, self.states, state_v_first=False, cu_seqlens=self.cu_seqlens
+            *self.tokens,
+            self.states,
+            state_v_first=False,
+            state_indices=self.slots,
+            cu_seqlens=self.cu_seqlens,
         )
 
     def plain(self) -> Tensor:
@@ -121,7 +165,7 @@ class DeltaUpdate(DeltaRule):
         q, k = (t.repeat_interleave(v.shape[1] // t.shape[1], 1)[:, :, None] for t in (q, k))
         self.states *= g.exp()[..., None, None]
         self.states.addcmul_(k.mT, beta[..., None, None] * (v[:, :, None] - k @ self.states))
-        out: Tensor = HEAD_DIM**-0.5 * q @ self.states
+        out: Tensor = q.shape[-1] ** -0.5 * q @ self.states
         return out[None, :, :, 0].to(_BF16)
 
     def limit(self) -> Limit:
@@ -130,6 +174,8 @@ class DeltaUpdate(DeltaRule):
 
 
 class Quantisation(Workload):
+    operator = "fused_transpose_split_quant"
+
     def __init__(self, counts: list[int], columns: int, device: torch.device) -> None:
         self.x, self.counts = torch.randn(sum(counts), columns, dtype=_BF16, device=device), counts
 
@@ -144,30 +190,32 @@ class Quantisation(Workload):
         return _copy_limit(self.x, (3 + 4 / 128) / 4)
 
 
-_RAGGED = [700, 13, 301, 1, 95, 937]
+class Norm(Workload):
+    """An RMSNorm, a SiLU gate or both, as `patch` fuses them."""
 
-#: The class and arguments of each workload. Heads are Qwen3.5's, at the named tensor parallelism.
-SHAPES: dict[str, tuple[Any, ...]] = {
-    "delta/27B-tp2": (DeltaRule, [2048], 8, 24),
-    "delta/0.8B": (DeltaRule, [2048], 16, 16),
-    "delta/9B-1000": (DeltaRule, [1000], 16, 32),
-    "delta/27B-tp16-8191": (DeltaRule, [8191], 1, 3),
-    "delta/27B-tp2-ragged": (DeltaRule, _RAGGED, 8, 24),
-    "update/27B-tp2-batch16": (DeltaUpdate, [1] * 16, 8, 24),
-    "conv/27B-tp2": (Convolution, [2048], 8, 24),
-    "conv/0.8B": (Convolution, [2048], 16, 16),
-    "conv/9B-1000": (Convolution, [1000], 16, 32),
-    "conv/27B-tp16-8191": (Convolution, [8191], 1, 3),
-    "conv/27B-tp2-ragged": (Convolution, _RAGGED, 8, 24),
-    "quant/4096x7168": (Quantisation, [1024, 256, 1536, 384, 896], 7168),
-    "quant/8192x2048": (Quantisation, [128, 384] * 16, 2048),
-    "quant/4096x4096": (Quantisation, [2048, 2048], 4096),
-}
-HEADLINE = ("delta/27B-tp2", "update/27B-tp2-batch16", "conv/27B-tp2", "quant/4096x7168")
+    operator, module, first_floors = "gated_norm", "prefillkit.ops.gated_norm", 2
 
+    def __init__(
+        self,
+        rows: int,
+        width: int,
+        device: torch.device,
+        *,
+        normalises: bool = True,
+        gates: bool = True,
+    ) -> None:
+        self.x = torch.randn(rows, width, dtype=_BF16, device=device)
+        self.weight = torch.randn_like(self.x[0]) if normalises else None
+        self.gate = torch.randn_like(self.x) if gates else None
+        self.fused = import_module(self.module).gated_norm
 
-def build(name: str, device: torch.device) -> Workload:
-    kind, *arguments = SHAPES[name]
-    torch.manual_seed(0)
-    workload: Workload = kind(*arguments, device)
-    return workload
+    def run(self) -> object:
+        return self.fused(self.x, self.weight, self.gate, 1e-6, 1.0)
+
+    def plain(self) -> object:
+        reference = import_module(f"{self.module}.reference")
+        return reference.gated_norm(self.x, self.weight, self.gate, 1e-6, 1.0)
+
+    def limit(self) -> Limit:
+        # A copy moves two tensors, and a gate is a third.
+        return _copy_limit(self.x, 1.0 if self.gate is None else 1.5)

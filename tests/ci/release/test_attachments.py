@@ -9,7 +9,10 @@ from tests.ci.release.stand_ins import report
 def test_the_attachments_describe_the_wheels(pipeline, gated_wheel):
     core, plugin = gated_wheel("cpu"), gated_wheel("cu13")
     timing = {"workload": "conv/a", "ratio": 1.0, "low": 0.9, "high": 1.05}
-    report(core, "regression", results=[timing], previous="old.whl", same_results="no", limit=1.1)
+    against = {"previous": "old.whl", "same_results": "no", "not_applicable": ["toy/a"]}
+    report(core, "regression", results=[timing], limit=1.1, **against)
+    call = {"workload": "conv/tiny", "microseconds": 50, "times_add": 12.34, "ceiling": 15}
+    report(core, "speed", calls=[call])
     release = Release.of(pipeline.source, pipeline.sdist, [core, plugin])
     attachments = {path.name: path.read_text() for path in write_attachments(release, waived=False)}
 
@@ -26,6 +29,8 @@ def test_the_attachments_describe_the_wheels(pipeline, gated_wheel):
     assert embedded == {"libstdc++": "13.4.0", "cuda-cudart": "13.0"}
     assert torch["purl"] == "pkg:pypi/torch"
 
-    assert attachments["report.html"].count("<img") == 4
+    assert attachments["report.html"].count("<img") == 5
+    assert "<td>conv/tiny</td><td>50.0</td><td>12.3x</td><td>15x</td>" in attachments["report.html"]
+    assert "the previous release lacks them: toy/a." in attachments["report.html"]
     assert "&lt;b&gt;as text" in attachments["report.html"]
     assert "has not run on its hardware" in attachments["report.html"]

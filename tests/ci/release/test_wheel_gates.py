@@ -1,6 +1,7 @@
 """The regression and install gates, and how a gate is run."""
 
 import random
+import re
 import shutil
 import sys
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import pytest
 
 from ci.gates import regression
 from ci.gates.cases import Mismatch
-from ci.gates.comparison import Comparison, Interval
+from ci.gates.comparison import CALL_LIMIT, LIMIT, Comparison, Interval
 from ci.gates.install import native_error
 from ci.gates.report import GateError, read_report
 from ci.release.clean_room import CleanRoom
@@ -25,30 +26,42 @@ WORKLOADS = """
 import sys
 import time
 from importlib.machinery import PathFinder
+from types import SimpleNamespace as Namespace
 import torch
 
 # An editable install's hook would come before PYTHONPATH. The gate itself refuses such an install.
 sys.meta_path.insert(0, PathFinder)
 import prefillkit
 
-assert not any(folder.endswith("gates") for folder in sys.path), "it would hide torch's `cuda`"
+assert not any(folder.endswith("ci/gates") for folder in sys.path), "it would hide torch's `cuda`"
 
 clock = [0.0]
 time.perf_counter = lambda: clock[0]
 
+SHAPES = {
+    name: Namespace(kind=Namespace(module=module, operator=name))
+    for module, names in (
+        ("prefillkit", ("slower", "changed", "new", "unplugged", "refused")),
+        ("prefillkit.later", ("moved",)),
+    )
+    for name in names
+}
+
 class build:
     def __init__(self, name, device):
-        self.seconds, self.value = prefillkit.WORK[name]
+        self.seconds, self.value = getattr(sys.modules[SHAPES[name].kind.module], name)
 
     def run(self):
+        if isinstance(self.value, str):
+            raise ValueError(self.value)
         clock[0] += self.seconds
         return torch.tensor([self.value])
 """
 
 
-def passes(slowdown, noise, seed):
+def passes(slowdown, noise, seed, limit=LIMIT):
     """On a modelled machine with bursts of other work, where a process can be 2% lucky."""
-    draw, comparison = random.Random(seed), Comparison()
+    draw, comparison = random.Random(seed), Comparison(limit)
 
     def turn():
         return draw.lognormvariate(0, noise) * (draw.uniform(1, 4) if draw.random() < 0.1 else 1)
@@ -64,6 +77,11 @@ def passes(slowdown, noise, seed):
 def test_the_same_speed_always_passes_and_15_percent_slower_never(noise):
     assert all(passes(1.0, noise, seed) for seed in range(20))
     assert not any(passes(1.15, noise, seed) for seed in range(20))
+
+
+def test_a_tiny_call_may_slow_a_little_but_not_by_three_quarters():
+    assert all(passes(1.2, 0.1, seed, CALL_LIMIT) for seed in range(20))
+    assert not any(passes(1.75, 0.1, seed, CALL_LIMIT) for seed in range(20))
 
 
 def test_the_interval_is_the_sign_tests():
@@ -84,23 +102,67 @@ def test_no_side_runs_twice_in_a_row():
     assert order == ["ours", "theirs"] * 6
 
 
-def test_each_side_runs_its_own_wheel(tmp_path, monkeypatch):
-    def wheel(version, work):
-        files = {"prefillkit/__init__.py": f"WORK = {work}"}
-        return make_wheel(tmp_path, version=version, files=files).path
-
-    (tmp_path / "workloads.py").write_text(WORKLOADS)
+@pytest.fixture
+def compare(tmp_path, monkeypatch):
+    """Compares two stand-ins, each given as its `__init__.py` and any `later.py`."""
+    (tmp_path / "shapes.py").write_text(WORKLOADS)
     shutil.copy(timing.__file__, tmp_path)
-    monkeypatch.setattr(regression.workloads, "__file__", str(tmp_path / "workloads.py"))
+    monkeypatch.setattr(regression.shapes, "__file__", str(tmp_path / "shapes.py"))
     monkeypatch.setattr(regression, "_SITTINGS", 1)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    old = wheel("0.1.0", {"slower": (1.0, 0.0), "changed": (1.0, 0.0)})
-    new = wheel("0.2.0", {"slower": (1.15, 0.0), "changed": (1.0, -0.0)})
-    slower, changed = regression.compare(new, old, ["slower", "changed"], "cpu")
+
+    def wheel(version, sources):
+        files = dict(zip(("prefillkit/__init__.py", "prefillkit/later.py"), sources, strict=False))
+        return make_wheel(tmp_path, version=version, files=files).path
+
+    return lambda new, old, *names: regression.compare(
+        wheel("0.2.0", new), wheel("0.1.0", old), dict.fromkeys(names, LIMIT), "cpu"
+    )
+
+
+def test_each_side_runs_its_own_wheel_and_what_the_previous_lacks_is_left_out(compare):
+    old = ["slower = changed = 1, 0.0; unplugged = 1, 'Run: pip install -U prefillkit-cu13'"]
+    new = ["slower = 1.15, 0.0; changed = new = unplugged = 1, -0.0", "moved = 1, 0.0"]
+    (slower, changed), lacking = compare(new, old, "new", "slower", "moved", "changed", "unplugged")
     assert (slower["passed"], slower["same"], slower["ratio"]) == (False, True, pytest.approx(1.15))
     assert (changed["passed"], changed["same"]) == (True, False)
+    assert lacking == ["new", "moved", "unplugged"]
+
+
+def test_a_wheel_that_lacks_its_own_workload_fails(compare):
+    with pytest.raises(GateError, match=r"0\.2\.0.* lacks the operator of new"):
+        compare([""], ["new = 1, 0.0"], "new")
+
+
+@pytest.mark.parametrize(
+    ("name", "old"), [("refused", ["refused = 1, 'x is bad'"]), ("moved", ["", "import absent"])]
+)
+def test_a_crash_of_the_previous_release_is_not_a_lack(compare, name, old):
+    with pytest.raises(GateError, match=r"0\.1\.0.* stopped while running"):
+        compare(["refused = 1, 0.0", "moved = 1, 0.0"], old, name)
+
+
+def test_a_file_that_is_no_wheel_is_refused():
     with pytest.raises(GateError, match="cannot read the wheel"):
-        regression.compare(tmp_path / "timing.py", old, ["slower"], "cpu")
+        regression.compare(timing.__file__, timing.__file__, {"slower": LIMIT}, "cpu")
+
+
+@pytest.mark.parametrize(("compared", "status"), [(["conv/a"], 0), ([], 2)])
+def test_what_the_previous_release_lacks_is_reported(
+    compared, status, tmp_path, monkeypatch, capsys
+):
+    row = {"ratio": 1, "low": 1, "high": 1, "rounds": 14, "passed": True, "same": True}
+    results = [row | {"workload": name} for name in compared]
+    monkeypatch.setattr("ci.gates.command.require_installed", lambda wheel: None)
+    monkeypatch.setattr(regression, "compare", lambda *arguments: (results, ["toy/a"]))
+    wheel, path = make_wheel(tmp_path).path, tmp_path / "report"
+    assert (
+        regression.main([f"--wheel={wheel}", f"--previous={wheel}", f"--report={path}"]) == status
+    )
+    if compared:
+        assert re.search("toy/a +not applicable", capsys.readouterr().out)
+        written = read_report(path)
+        assert (written["not_applicable"], written["same_results"]) == (["toy/a"], "yes")
 
 
 def test_without_a_previous_release_both_are_not_applicable(tmp_path, monkeypatch, capsys):
