@@ -27,4 +27,4 @@ function(prefillkit_library backend)
   endif()
 endfunction()
 
-include(ops/runtime/${PREFILLKIT_BACKEND}.cmake)
+include(ops/runtime/${PREFILLKIT_BACKEND}/build.cmake)

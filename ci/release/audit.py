@@ -54,8 +54,9 @@ def _open(wheel: Wheel) -> _Subject:
 
 
 def declared_symbols(backend: str) -> set[str]:
-    """The C ABI, as the headers declare it."""
-    headers = [*ROOT.glob("ops/*/abi.h"), *ROOT.glob(f"ops/*/{backend}_abi.h")]
+    """The C ABI of the operators that have a folder for this backend, as the headers declare it."""
+    headers = [folder.parent / "abi.h" for folder in ROOT.glob(f"ops/*/{backend}")]
+    headers += ROOT.glob(f"ops/runtime/{backend}_abi.h")
     text = "".join(path.read_text() for path in headers)
     return set(re.findall(r"^PK_API [^(]*?(\w+)\(", text, re.M))
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../runtime/entry.h"
-#include "cpu_abi.h"
+#include "abi.h"
 
 namespace pk {
 

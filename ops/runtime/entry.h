@@ -115,4 +115,36 @@ inline int64_t count_sequences(const pk_tensor& cu_seqlens, int64_t batch) {
   return cu_seqlens.shape[0] - 1;
 }
 
+// A call that needs no workspace. Its arguments are checked before it is made.
+template <class Args>
+class PlainCall {
+ public:
+  using Run = void (*)(const Args&, const pk_context&);
+
+  PlainCall(Run run, const Args& args, const pk_context* context)
+      : run_(run), args_(args), context_(context) {}
+
+  int64_t workspace_bytes() const { return 0; }
+  void run() const { run_(args_, read_struct(context_)); }
+
+ private:
+  const Run run_;
+  const Args args_;
+  const pk_context* const context_;
+};
+
 }  // namespace pk
+
+// Defines the entry points `name` and `name`_workspace, on any backend. The last argument is an
+// expression in `args` and `context` that checks them, and gives an object with workspace_bytes()
+// and run().
+#define PK_ENTRY_POINTS(name, Args, ...)                                                  \
+  int32_t name##_workspace(const Args* args, const pk_context* context, int64_t* bytes) { \
+    return pk::guarded([&] {                                                              \
+      pk::require(bytes, "bytes is null");                                                \
+      *bytes = (__VA_ARGS__).workspace_bytes();                                           \
+    });                                                                                   \
+  }                                                                                       \
+  int32_t name(const Args* args, const pk_context* context) {                             \
+    return pk::guarded([&] { (__VA_ARGS__).run(); });                                     \
+  }

@@ -1,4 +1,4 @@
-"""Routes A and C: the shared accuracy cases, through the public functions and the real tiling."""
+"""On both routes: the shared accuracy cases, through the public functions and the real tiling."""
 
 import zlib
 

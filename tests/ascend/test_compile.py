@@ -1,4 +1,4 @@
-"""Route B: the kernels against PTO's real A2/A3 backend, as C++17."""
+"""The kernels compile against PTO's real A2/A3 backend, as C++17."""
 
 import ctypes
 
@@ -21,8 +21,8 @@ def test_every_instantiation_compiles_and_links():
 def compile_vector_code(tmp_path, body):
     source = tmp_path / "probe.cpp"
     source.write_text(
-        '#include <array>\n#include "ops/runtime/npu/vector.h"\n'
-        f"using namespace pk::npu;\nvoid probe(Ub<float> x) {{ {body} }}\n"
+        '#include <array>\n#include "ops/runtime/ascend/vector.h"\n'
+        f"using namespace pk::ascend;\nvoid probe(Ub<float> x) {{ {body} }}\n"
     )
     flags = build.kernel_flags("model", "vector")
     build.run_compiler(*flags, f"-I{build.ROOT}", "-fsyntax-only", source)

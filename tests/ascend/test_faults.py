@@ -27,7 +27,7 @@ class Fault(NamedTuple):
     #: PLANTED is true while this fault is switched on.
     faulty: str
     case: object = CONV
-    #: What routes C and A report. Route A cannot see all.
+    #: What each route reports. The simulator cannot see all.
     model: str | None = None
     simulator: str | None = None
 
@@ -40,25 +40,25 @@ CONV_KERNEL = "conv1d_qkv/ascend/kernel.h"
 CUBE, VECTOR = "gated_delta/ascend/chunk_cube.h", "gated_delta/ascend/chunk_vector.h"
 FAULTS = {
     "missing flag": skipped(
-        "runtime/npu/strided.h", "order<PIPE_MTE2, PIPE_V>();", CONV, "pipe hazard: V reads UB"
+        "runtime/ascend/strided.h", "order<PIPE_MTE2, PIPE_V>();", CONV, "pipe hazard: V reads UB"
     ),
     "missing cube flag": skipped(
-        "runtime/npu/cube.h", "order<PIPE_FIX, PIPE_MTE1>();", CHUNK, "pipe hazard: MTE1 reads L1"
+        "runtime/ascend/cube.h", "order<PIPE_FIX, PIPE_MTE1>();", CHUNK, "pipe hazard: MTE1 reads L1"
     ),
     "missing barrier": Fault(
-        "runtime/npu/vector.h",
+        "runtime/ascend/vector.h",
         "pto::TCOLEXPANDMUL(out, in, row);",
         "pto::TCOLEXPANDMUL(out, in, row); if (PLANTED) return;",
         CHUNK,
         "pipe hazard: V reads UB at .* while V",
     ),
     "flag left set": skipped(CONV_KERNEL, "inbox_.close();", CONV, "left set"),
-    "stores left atomic": skipped("runtime/npu/core.h", "set_atomic_none();", CONV, "atomic mode"),
+    "stores left atomic": skipped("runtime/ascend/core.h", "set_atomic_none();", CONV, "atomic mode"),
     "cube's stores left atomic": skipped(
-        "runtime/npu/cube.h", "start_core();", CHUNK, "atomic mode is not reset, on the cube"
+        "runtime/ascend/cube.h", "start_core();", CHUNK, "atomic mode is not reset, on the cube"
     ),
     "boundary left in L1": skipped(
-        "runtime/npu/cube.h", "set_l1_3d_size(uint64_t{0});", CHUNK, "boundary in L1"
+        "runtime/ascend/cube.h", "set_l1_3d_size(uint64_t{0});", CHUNK, "boundary in L1"
     ),
     "missing cross-core signal": skipped(
         CUBE, "signal_peer<PIPE_FIX>(kChangeReady);", CHUNK, "deadlock", "deadlock"

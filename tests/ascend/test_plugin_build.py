@@ -62,10 +62,13 @@ def test_there_is_no_wheel_for_another_cann(toolkit, tmp_path):
 def test_bisheng_gets_the_device_code_and_the_link(toolkit, tmp_path):
     done = build_wheel("cann91", toolkit, tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
-    device, link = (toolkit / "bin/bisheng.log").read_text().splitlines()
-    assert "-xcce" in device
-    assert device.index(f"-I{build.pto_include()}") < device.index(f"-I{toolkit}")
-    for word in ("--cce-fatobj-link", "launch.o", "exports.map", "-lascendcl", "-lruntime"):
+    *devices, link = (toolkit / "bin/bisheng.log").read_text().splitlines()
+    assert len(devices) == 2
+    for device in devices:
+        assert "-xcce" in device and "device.cpp" in device
+        assert device.index(f"-I{build.pto_include()}") < device.index(f"-I{toolkit}")
+    objects = ("conv1d_qkv.o", "gated_delta.o")
+    for word in ("--cce-fatobj-link", *objects, "exports.map", "-lascendcl", "-lruntime"):
         assert word in link
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert "prefillkit_cann91/libprefillkit_ascend.so" in wheel.namelist()

@@ -1,4 +1,4 @@
-"""Random calls on route C, where every access is checked for bounds and order."""
+"""Random calls on the model route, where every access is checked for bounds and order."""
 
 import pytest
 import torch

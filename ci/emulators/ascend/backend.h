@@ -1,4 +1,4 @@
-// Routes B and C: read before the kernels, to compile them against PTO's real A2/A3 backend.
+// The model route: read before the kernels, to compile them against PTO's real A2/A3 backend.
 //
 // That backend lowers to bisheng's intrinsics, and only those in model/intrinsics.h work here.
 // A kernel that reaches any other does not build. Tile pointers are offsets, as on the chip.

@@ -20,16 +20,11 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
 _OBJECTS = ROOT / "build" / "ascend-emulator"
 
-#: Route A is Huawei's simulator. Route C is the real A2/A3 backend on our models.
+#: Huawei's CPU simulator, or PTO's real A2/A3 backend on our models of its intrinsics.
 Route = Literal["simulator", "model"]
 CORES = ("cube", "vector")
 
-_HOST_SOURCES = (
-    "ops/runtime/entry.cpp",
-    "ops/runtime/npu/chip.cpp",
-    "ops/*/ascend.cpp",
-    "ops/*/ascend/*.cpp",
-)
+_DEVICE_SOURCES = "ops/*/ascend/device.cpp"
 # Without contraction, the two routes round alike.
 _FLAGS = ["-O2", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=off"]
 _FLAGS += ["-mf16c", "-mavx2"] if platform.machine() == "x86_64" else []
@@ -62,7 +57,7 @@ def pto_include() -> Path:
     """PTO's headers, fetched as the product's build fetches them."""
     headers = cache_dir() / "pto-isa"
     options = [f"-DPTO_INCLUDE={headers}", f"-DPython_EXECUTABLE={sys.executable}"]
-    script = ROOT / "ops/runtime/npu/pto.cmake"
+    script = ROOT / "ops/runtime/ascend/pto.cmake"
     subprocess.run([sys.executable, "-m", "cmake", *options, "-P", script], check=True)
     return headers
 
@@ -94,10 +89,15 @@ def _build_library(route: Route, kernels: Path) -> Path:
     host_flags = [*_FLAGS, *_WARNINGS, f"-I{HERE}", f"-I{ROOT}", '-DPK_BACKEND_NAME="ascend"']
     harness = [*HERE.glob("*.cpp"), *(HERE.glob("model/*.cpp") if route == "model" else ())]
     # Altered kernels run only briefly, so they are not worth optimising.
-    extra = [f"-I{kernels}/ops/runtime/npu", "-O2" if kernels == ROOT else "-O0"]
-    jobs = [(_launches(kernels, core), [*kernel_flags(route, core), *extra]) for core in CORES]
-    for pattern in _HOST_SOURCES:
-        jobs += [(source, [*host_flags, "-std=c++17"]) for source in ROOT.glob(pattern)]
+    level = "-O2" if kernels == ROOT else "-O0"
+    jobs = [
+        (_with_plain_calls(source, core), [*kernel_flags(route, core), f"-I{source.parent}", level])
+        for source in kernels.glob(_DEVICE_SOURCES)
+        for core in CORES
+    ]
+    host = {ROOT / "ops/runtime/entry.cpp", *ROOT.glob("ops/*/ascend/*.cpp")}
+    host -= set(ROOT.glob(_DEVICE_SOURCES))
+    jobs += [(source, [*host_flags, "-std=c++17"]) for source in host]
     jobs += [(source, [*host_flags, "-std=c++20"]) for source in harness]
     compiler()  # Installed here, not by two threads at once.
     with ThreadPoolExecutor(2) as pool:
@@ -110,9 +110,9 @@ def _build_library(route: Route, kernels: Path) -> Path:
     return library
 
 
-def _launches(kernels: Path, core: str) -> Path:
-    """launch.cpp with plain calls for its launches, and with the core's name on its functions."""
-    text = (kernels / "ops/runtime/npu/launch.cpp").read_text()
+def _with_plain_calls(device_source: Path, core: str) -> Path:
+    """A copy with plain calls for its launches, and with the core's name on its functions."""
+    text = device_source.read_text()
     text = re.sub(r"<<<plan\.blocks, nullptr, stream>>>", "", text)
     text = text.replace("void launch_", f"void {core}_launch_")
     source = _OBJECTS / f"{core}-{_digest(text)}.cpp"

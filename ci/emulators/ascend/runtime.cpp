@@ -4,7 +4,8 @@
 #include <utility>
 
 #include "machine.h"
-#include "ops/runtime/npu/launch.h"
+#include "ops/conv1d_qkv/ascend/launch.h"
+#include "ops/gated_delta/ascend/launch.h"
 
 namespace {
 
@@ -46,7 +47,7 @@ aclError aclrtPeekAtLastError(aclrtLastErrLevel) { return last_error; }
 aclError aclrtGetLastError(aclrtLastErrLevel) { return std::exchange(last_error, ACL_SUCCESS); }
 const char* aclGetRecentErrMsg() { return last_message.c_str(); }
 
-// build.py compiles the real launch.cpp for each kind of core, with these prefixes on its names.
+// build.py compiles each real device.cpp for each kind of core, with these prefixes on its names.
 #define DEFINE_LAUNCH(name, Plan)                                                                  \
   void cube_##name(const Plan&, void*);                                                            \
   void vector_##name(const Plan&, void*);                                                          \
@@ -55,11 +56,11 @@ const char* aclGetRecentErrMsg() { return last_message.c_str(); }
     launch(plan.blocks, [&] { cube_##name(plan, stream); }, [&] { vector_##name(plan, stream); }); \
   }
 
-namespace pk::npu {
+namespace pk::ascend {
 DEFINE_LAUNCH(launch_convolution, ConvPlan)
 DEFINE_LAUNCH(launch_chunked_delta, DeltaPlan)
 DEFINE_LAUNCH(launch_delta_update, DeltaPlan)
-}  // namespace pk::npu
+}  // namespace pk::ascend
 
 PK_API void pk_emulator_configure(const char* name, int32_t blocks, int32_t fault) {
   chip_name = name;
@@ -72,14 +73,14 @@ PK_API int64_t pk_emulator_launches() { return launches; }
 PK_API void* pk_emulator_last_stream() { return last_stream; }
 
 // Tiles a convolution, and reports each task. Returns the bytes of UB that a core needs.
-PK_API int32_t pk_emulator_conv_tasks(const pk::npu::ConvShape* shape, int32_t ub_bytes,
+PK_API int32_t pk_emulator_conv_tasks(const pk::ascend::ConvShape* shape, int32_t ub_bytes,
                                       int32_t cores,
                                       void (*report)(int64_t core, int64_t span,
-                                                     const pk::npu::ConvTask*)) {
-  const pk::npu::ConvTiling tiling = pk::npu::tile_convolution(*shape, ub_bytes, cores);
-  pk::npu::ConvTask task;
+                                                     const pk::ascend::ConvTask*)) {
+  const pk::ascend::ConvTiling tiling = pk::ascend::tile_convolution(*shape, ub_bytes, cores);
+  pk::ascend::ConvTask task;
   for (int core = 0; core < cores; ++core) {
     for (int n = 0; tiling.task(core, n, task); ++n) report(core, tiling.span, &task);
   }
-  return pk::npu::ConvBuffers{static_cast<int>(tiling.span)}.arena.used;
+  return pk::ascend::ConvBuffers{static_cast<int>(tiling.span)}.arena.used;
 }

@@ -1,4 +1,4 @@
-// Route A: read before the kernels, to compile them for Huawei's CPU simulator.
+// The simulator route: read before the kernels, to compile them for Huawei's CPU simulator.
 #pragma once
 
 #define __CPU_SIM

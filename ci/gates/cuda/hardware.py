@@ -18,7 +18,7 @@ _ROOT = Path(__file__).parents[3]
 _PACKAGES = {"src/prefillkit": "", "ops": "ops", "models": "models", "distributed": "distributed"}
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 _STEPS = ("accuracy", "graphs", "timings", *_SANITIZERS)
-#: The first that knows sm_100, which cuda.flags names.
+#: The first that knows sm_100, which nvcc.flags names.
 _OLDEST_NVCC = (12, 8)
 
 
@@ -35,11 +35,11 @@ def _declare(site: Path, name: str, entry_points: str = "") -> None:
 
 
 def compile_library(nvcc: str, folder: Path) -> Path:
-    """What ops/runtime/cuda.cmake builds, from the same sources and options."""
+    """What ops/runtime/cuda/build.cmake builds, from the same sources and options."""
     folder.mkdir(parents=True, exist_ok=True)
     ops, library = _ROOT / "ops", folder / "libprefillkit_cuda.so"
-    sources = [ops / "runtime/entry.cpp", *ops.glob("*/cuda.cu"), *ops.glob("*/cuda/*.cu")]
-    flags = (f"--options-file={ops / 'runtime/cuda.flags'}", '-DPK_BACKEND_NAME="cuda"')
+    sources = [ops / "runtime/entry.cpp", *ops.glob("*/cuda/*.cu")]
+    flags = (f"--options-file={ops / 'runtime/cuda/nvcc.flags'}", '-DPK_BACKEND_NAME="cuda"')
 
     def compile_source(source: Path) -> Path:
         target = folder / ("-".join(source.relative_to(ops).parts) + ".o")

@@ -9,10 +9,10 @@
 // other.
 #pragma once
 
-#include "../../runtime/npu/strided.h"
+#include "../../runtime/ascend/strided.h"
 #include "tiling.h"
 
-namespace pk::npu {
+namespace pk::ascend {
 
 class Convolution {
  public:
@@ -269,4 +269,4 @@ class Convolution {
   int window_rows_ = 0;
 };
 
-}  // namespace pk::npu
+}  // namespace pk::ascend

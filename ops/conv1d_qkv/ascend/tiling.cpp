@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace pk::npu {
+namespace pk::ascend {
 namespace {
 
 // Passes of the vector pipe over each element, with and without the norm.
@@ -71,4 +71,4 @@ ConvTiling tile_convolution(const ConvShape& shape, int ub_bytes, int vector_cor
   return best;
 }
 
-}  // namespace pk::npu
+}  // namespace pk::ascend

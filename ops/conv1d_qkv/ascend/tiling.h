@@ -5,10 +5,10 @@
 // of a tile and a run is a task, and normally a core has one.
 #pragma once
 
-#include "../../runtime/npu/layout.h"
+#include "../../runtime/ascend/layout.h"
 #include "../abi.h"
 
-namespace pk::npu {
+namespace pk::ascend {
 
 constexpr int kMostTaps = 4;
 
@@ -86,4 +86,4 @@ struct ConvPlan {
   uint32_t blocks;
 };
 
-}  // namespace pk::npu
+}  // namespace pk::ascend

@@ -4,8 +4,9 @@
 // the tokens a tile at a time and the slab a head at a time; tile.h has the arithmetic. Only a
 // sequence's first tile reads the cache, and the same task then rewrites those channels of it from
 // x, so workers never race on a slot.
+#include "../../runtime/cpu/work.h"
 #include "../../runtime/sequences.h"
-#include "../../runtime/simd/work.h"
+#include "../abi.h"
 #include "tile.h"
 
 namespace pk::PK_ISA {
@@ -267,6 +268,6 @@ class ConvJob {
 
 }  // namespace
 
-const Kernel<pk_conv1d_qkv_args> kConv1dQkv = kernel_of<ConvJob, pk_conv1d_qkv_args>(false);
+extern const Kernel<pk_conv1d_qkv_args> kConv1dQkv = kernel_of<ConvJob, pk_conv1d_qkv_args>(false);
 
 }  // namespace pk::PK_ISA

@@ -4,8 +4,8 @@
 // free. The taps are packed in that order too, and every filter is padded in front to four taps.
 #pragma once
 
-#include "../../runtime/simd/rows.h"
-#include "../../runtime/simd/silu.h"
+#include "../../runtime/cpu/simd/rows.h"
+#include "../../runtime/cpu/simd/silu.h"
 
 namespace pk::PK_ISA {
 

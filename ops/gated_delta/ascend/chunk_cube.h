@@ -24,10 +24,10 @@
 // proves that its sender has read the other side's last message, so one Exchange is enough.
 #pragma once
 
-#include "../../runtime/npu/cube.h"
+#include "../../runtime/ascend/cube.h"
 #include "scans.h"
 
-namespace pk::npu {
+namespace pk::ascend {
 
 template <class T>
 class ChunkCube {
@@ -169,4 +169,4 @@ class ChunkCube {
   Scan scan_{};
 };
 
-}  // namespace pk::npu
+}  // namespace pk::ascend

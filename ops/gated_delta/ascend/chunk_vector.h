@@ -7,7 +7,7 @@
 
 #include "vector_io.h"
 
-namespace pk::npu {
+namespace pk::ascend {
 
 constexpr int kOwnRows = kChunk / kVectorsPerBlock;
 constexpr int kOwnSquare = kOwnRows * kChunk;
@@ -313,4 +313,4 @@ class ChunkVector {
   Scan scan_{};
 };
 
-}  // namespace pk::npu
+}  // namespace pk::ascend

@@ -1,10 +1,10 @@
 // What the host tells the gated delta rule's kernels, and how their cores exchange matrices.
 #pragma once
 
-#include "../../runtime/npu/layout.h"
+#include "../../runtime/ascend/layout.h"
 #include "../abi.h"
 
-namespace pk::npu {
+namespace pk::ascend {
 
 // Tokens in a chunk. A row of a chunk's fp32 square is one vector repeat.
 constexpr int kChunk = 64;
@@ -56,4 +56,4 @@ AICORE constexpr uint64_t exchange_bytes(int64_t dtype) { return Exchange{0, dty
 // The FFTS flags. Each says that its part of the Exchange is written.
 enum ExchangeFlag { kConstantsReady, kGramsReady, kOperandsReady, kStateReady, kChangeReady };
 
-}  // namespace pk::npu
+}  // namespace pk::ascend

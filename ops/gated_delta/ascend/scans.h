@@ -1,10 +1,10 @@
 // A scan is one value head of one sequence. This file says where it lies, and which block runs it.
 #pragma once
 
-#include "../../runtime/npu/core.h"
+#include "../../runtime/ascend/core.h"
 #include "plan.h"
 
-namespace pk::npu {
+namespace pk::ascend {
 
 struct Scan {
   int64_t n;
@@ -87,4 +87,4 @@ AICORE inline Exchange block_exchange(const DeltaPlan& plan) {
   return {plan.workspace + get_block_idx() * exchange_bytes(dtype), dtype};
 }
 
-}  // namespace pk::npu
+}  // namespace pk::ascend

@@ -6,7 +6,7 @@
 
 #include "vector_io.h"
 
-namespace pk::npu {
+namespace pk::ascend {
 
 struct UpdateBuffers {
   UbArena arena{};
@@ -161,4 +161,4 @@ class DeltaUpdate {
   Scan scan_{};
 };
 
-}  // namespace pk::npu
+}  // namespace pk::ascend

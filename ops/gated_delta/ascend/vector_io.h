@@ -1,10 +1,10 @@
 // What the chunked kernel's vector cores and the update share: states, and outputs that are zero.
 #pragma once
 
-#include "../../runtime/npu/strided.h"
+#include "../../runtime/ascend/strided.h"
 #include "scans.h"
 
-namespace pk::npu {
+namespace pk::ascend {
 
 // The rows of a head or of a state that one vector operation covers.
 constexpr int kPanelRows = kTile / kHeadSize;
@@ -42,4 +42,4 @@ AICORE inline void zero_unused_rows(const DeltaPlan& plan, Outbox& outbox, int c
   }
 }
 
-}  // namespace pk::npu
+}  // namespace pk::ascend

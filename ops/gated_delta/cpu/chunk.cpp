@@ -246,11 +246,11 @@ static const Kernel<pk_gated_delta_args>& kernel_for(const pk_gated_delta_args& 
   return args.q.dtype == PK_BFLOAT16 && wide ? kBf16Kernel : kFp32Kernel;
 }
 
-const Kernel<pk_gated_delta_args> kGatedDeltaChunk = {
+extern const Kernel<pk_gated_delta_args> kGatedDeltaChunk = {
     [](const auto& args) { return kernel_for(args).plan(args); },
     [](const auto& args, const Worker& worker) { kernel_for(args).work(args, worker); }, true};
 #else
-const Kernel<pk_gated_delta_args> kGatedDeltaChunk = kFp32Kernel;
+extern const Kernel<pk_gated_delta_args> kGatedDeltaChunk = kFp32Kernel;
 #endif
 
 }  // namespace pk::PK_ISA

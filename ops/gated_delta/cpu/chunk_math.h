@@ -10,7 +10,7 @@
 // their norms go into the coefficients.
 #pragma once
 
-#include "../../runtime/simd/rows.h"
+#include "../../runtime/cpu/simd/rows.h"
 #include "common.h"
 #include "lookahead.h"
 #include "matmul.h"

@@ -1,9 +1,10 @@
 // What the chunked and the token-by-token CPU kernels share.
 #pragma once
 
+#include "../../runtime/cpu/simd/rows.h"
+#include "../../runtime/cpu/work.h"
 #include "../../runtime/sequences.h"
-#include "../../runtime/simd/rows.h"
-#include "../../runtime/simd/work.h"
+#include "../abi.h"
 
 namespace pk::PK_ISA {
 

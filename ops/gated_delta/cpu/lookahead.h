@@ -2,7 +2,7 @@
 // them, and asking for many at once stalls the core as long as the loads would.
 #pragma once
 
-#include "../../runtime/simd/simd.h"
+#include "../../runtime/cpu/simd/simd.h"
 
 namespace pk::PK_ISA {
 

@@ -4,7 +4,7 @@
 // summed axis. The left operand is broadcast a word at a time; the right is read in whole vectors.
 #pragma once
 
-#include "../../runtime/simd/simd.h"
+#include "../../runtime/cpu/simd/simd.h"
 
 namespace pk::PK_ISA {
 

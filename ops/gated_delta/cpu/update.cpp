@@ -238,7 +238,7 @@ class UpdateJob {
 
 }  // namespace
 
-const Kernel<pk_gated_delta_args> kGatedDeltaUpdate =
+extern const Kernel<pk_gated_delta_args> kGatedDeltaUpdate =
     kernel_of<UpdateJob, pk_gated_delta_args>(true);
 
 }  // namespace pk::PK_ISA

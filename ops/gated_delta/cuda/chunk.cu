@@ -129,11 +129,5 @@ class ChunkCall {
 
 }  // namespace pk::cuda::delta
 
-int32_t pk_gated_delta_chunk_workspace(const pk_gated_delta_args* args, const pk_context* context,
-                                       int64_t* bytes) {
-  return pk::guarded([&] { *bytes = pk::cuda::delta::ChunkCall(args, context).workspace_bytes(); });
-}
-
-int32_t pk_gated_delta_chunk(const pk_gated_delta_args* args, const pk_context* context) {
-  return pk::guarded([&] { pk::cuda::delta::ChunkCall(args, context).run(); });
-}
+PK_ENTRY_POINTS(pk_gated_delta_chunk, pk_gated_delta_args,
+                pk::cuda::delta::ChunkCall(args, context))

@@ -1,8 +1,8 @@
 // What the chunked rule and the update share: their limits, and where a head's data lies.
 #pragma once
 
-#include "../../runtime/cuda_memory.cuh"
-#include "../../runtime/cuda_tiles.cuh"
+#include "../../runtime/cuda/memory.cuh"
+#include "../../runtime/cuda/tiles.cuh"
 #include "../validate.h"
 
 namespace pk::cuda::delta {

@@ -4,7 +4,7 @@
 // that share those keys. Then, for each head, lane j solves for column j in fp32.
 #pragma once
 
-#include "../../runtime/cuda_mma.cuh"
+#include "../../runtime/cuda/mma.cuh"
 #include "plan.cuh"
 
 namespace pk::cuda::delta {

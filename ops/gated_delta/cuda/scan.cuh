@@ -6,7 +6,7 @@
 // cp.async two chunks ahead, at one barrier a chunk.
 #pragma once
 
-#include "../../runtime/cuda_mma.cuh"
+#include "../../runtime/cuda/mma.cuh"
 #include "plan.cuh"
 
 namespace pk::cuda::delta {

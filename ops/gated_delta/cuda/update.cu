@@ -172,16 +172,6 @@ void run_update(const pk_gated_delta_args& a, const pk_context& context) {
 
 }  // namespace pk::cuda::delta
 
-int32_t pk_gated_delta_update_workspace(const pk_gated_delta_args* args, const pk_context*,
-                                        int64_t* bytes) {
-  return pk::guarded([&] {
-    pk::cuda::delta::supported(args, pk::DeltaMode::kUpdate);
-    *bytes = 0;
-  });
-}
-
-int32_t pk_gated_delta_update(const pk_gated_delta_args* args, const pk_context* context) {
-  using namespace pk::cuda::delta;
-  return pk::guarded(
-      [&] { run_update(supported(args, pk::DeltaMode::kUpdate), pk::read_struct(context)); });
-}
+PK_ENTRY_POINTS(pk_gated_delta_update, pk_gated_delta_args,
+                pk::PlainCall(pk::cuda::delta::run_update,
+                              pk::cuda::delta::supported(args, pk::DeltaMode::kUpdate), context))

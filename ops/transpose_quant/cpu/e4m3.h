@@ -1,7 +1,7 @@
 // Scaling bf16 values and rounding them to e4m3, in vector integer and fp32 arithmetic.
 #pragma once
 
-#include "../../runtime/simd/simd.h"
+#include "../../runtime/cpu/simd/simd.h"
 
 namespace pk::PK_ISA {
 

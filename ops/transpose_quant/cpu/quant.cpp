@@ -5,8 +5,9 @@
 // word; and the words are transposed. Arithmetic and memory cost about the same, so they overlap:
 // each step of encoding a band also copies four rows of the next band, writes one column of the
 // last, and asks for four lines of the next task.
-#include "../../runtime/simd/rows.h"
-#include "../../runtime/simd/work.h"
+#include "../../runtime/cpu/simd/rows.h"
+#include "../../runtime/cpu/work.h"
+#include "../abi.h"
 #include "e4m3.h"
 
 namespace pk::PK_ISA {
@@ -199,7 +200,7 @@ class QuantJob {
 
 }  // namespace
 
-const Kernel<pk_transpose_quant_args> kTransposeQuant =
+extern const Kernel<pk_transpose_quant_args> kTransposeQuant =
     kernel_of<QuantJob, pk_transpose_quant_args>(false);
 
 }  // namespace pk::PK_ISA

@@ -1,4 +1,5 @@
-// The intrinsics of bisheng that route C models. Each refuses arguments that it does not model.
+// The intrinsics of bisheng that the model route has. Each refuses arguments that it does not
+// model.
 #pragma once
 
 #include <cstdint>

@@ -1,0 +1,26 @@
+/* RMSNorm and a SiLU gate in one pass, for prefillkit.patch.
+ *
+ * Private: only the Python code of the same wheel calls it. It is no part of the C ABI, does not
+ * count towards PK_ABI_VERSION, and may change in any release. */
+#ifndef PREFILLKIT_GATED_NORM_ABI_H_
+#define PREFILLKIT_GATED_NORM_ABI_H_
+
+#include "../runtime/abi.h"
+
+/* out = x * rsqrt(mean(x^2) + eps) * (weight + weight_offset) * silu(gate), along each row.
+ * x, gate and out have one dtype, and unit stride along D. */
+typedef struct pk_gated_norm_args {
+  int64_t size;
+  pk_tensor x;      /* [rows, D] */
+  pk_tensor weight; /* [D]; if absent, x is not normalised */
+  pk_tensor gate;   /* [rows, D], optional */
+  pk_tensor out;    /* [rows, D] */
+  double eps;
+  double weight_offset;
+} pk_gated_norm_args;
+
+PK_API int32_t pk_private_gated_norm_workspace(const pk_gated_norm_args* args,
+                                               const pk_context* context, int64_t* bytes);
+PK_API int32_t pk_private_gated_norm(const pk_gated_norm_args* args, const pk_context* context);
+
+#endif

@@ -1,0 +1,7 @@
+// The gated norm's entry points on the CPU.
+#include "../../runtime/cpu/call.h"
+#include "../validate.h"
+
+PK_CPU_KERNELS(kGatedNorm, pk_gated_norm_args)
+PK_ENTRY_POINTS(pk_private_gated_norm, pk_gated_norm_args,
+                pk::cpu::Call(pk::cpu::kGatedNorm, pk::validated(args), context))

@@ -1,0 +1,49 @@
+"""The CPU backend: its library, its instruction sets, and torch's thread pool."""
+
+import ctypes
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+
+from ... import runtime
+from ..abi import Context
+from ..backend import Backend
+
+
+@cache
+def _torch_parallel_for() -> int | None:
+    # This library is loaded already, so the kernels add no second thread pool.
+    libtorch = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    return ctypes.cast(libtorch.torch_parallel_for, ctypes.c_void_p).value
+
+
+class CpuBackend(Backend):
+    """The CPU kernels at level `isa`; None takes PREFILLKIT_CPU_ISA, or else the best one."""
+
+    def __init__(self, isa: str | None = None, path: Path | None = None) -> None:
+        super().__init__(path or Path(str(files(runtime) / "libprefillkit_cpu.so")))
+        self.library.pk_cpu_isas.restype = ctypes.c_char_p
+        self._isa = None if isa is None else isa.encode()
+
+    def context(self, device: torch.device) -> Context:
+        return Context(
+            size=ctypes.sizeof(Context),
+            parallel_for=_torch_parallel_for(),
+            threads=torch.get_num_threads(),
+            cpu_isa=self._isa,
+        )
+
+    def isas(self, *, runnable: bool = True) -> list[str]:
+        """The levels that this machine can run, or all in the library. The best comes first."""
+        names: bytes = self.library.pk_cpu_isas(runnable)
+        return names.decode().split()
+
+    @property
+    def isa(self) -> str:
+        """The level that calls run at."""
+        name = ctypes.c_char_p()
+        context = self.context(torch.device("cpu"))
+        self.check(self.library.pk_cpu_isa(ctypes.byref(context), ctypes.byref(name)))
+        return (name.value or b"").decode()

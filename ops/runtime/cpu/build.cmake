@@ -1,0 +1,54 @@
+# The CPU library: the entry points at the baseline, and the kernels once for each level.
+include(CheckCXXCompilerFlag)
+
+set(PREFILLKIT_SIMULATED_AVX512 "" CACHE STRING
+  "For tests: include folders whose immintrin.h models AVX-512 on an AVX2 machine")
+
+file(GLOB entries CONFIGURE_DEPENDS ops/*/cpu/entry.cpp)
+file(GLOB kernels CONFIGURE_DEPENDS ops/*/cpu/*.cpp)
+set(runtime ${CMAKE_CURRENT_LIST_DIR}/levels.cpp)
+list(REMOVE_ITEM kernels ${entries} ${runtime})
+
+prefillkit_library(cpu ${runtime} ${entries})
+target_compile_options(prefillkit_cpu PRIVATE -Wall -Wextra)
+target_include_directories(prefillkit_cpu PRIVATE ${PROJECT_BINARY_DIR}/generated)
+file(GENERATE OUTPUT generated/built_levels.h CONTENT
+  "#define PK_CPU_LEVELS(X, ...) $<TARGET_PROPERTY:prefillkit_cpu,PREFILLKIT_LEVELS>\n")
+
+# Each level is better than the ones before it.
+function(prefillkit_cpu_level level)
+  add_library(${level} OBJECT ${kernels})
+  target_compile_definitions(${level} PRIVATE PK_ISA=${level} PK_ISA_${level})
+  # Only an explicit fma fuses, so the source alone decides how results round.
+  target_compile_options(${level} PRIVATE
+    -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_sources(prefillkit_cpu PRIVATE $<TARGET_OBJECTS:${level}>)
+  set_property(TARGET prefillkit_cpu APPEND_STRING PROPERTY PREFILLKIT_LEVELS
+    " X(${level}, __VA_ARGS__)")
+endfunction()
+
+prefillkit_cpu_level(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  prefillkit_cpu_level(neon)
+  return()
+endif()
+
+# Some compilers' generic tuning splits each unaligned 256-bit access in two.
+set(avx2_flags -mavx2 -mfma -mf16c -mtune=skylake)
+set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+prefillkit_cpu_level(avx2 ${avx2_flags})
+if(PREFILLKIT_SIMULATED_AVX512)
+  target_compile_definitions(prefillkit_cpu PRIVATE PK_SIMULATE_AVX512)
+  foreach(level avx512 avx512bf16)
+    prefillkit_cpu_level(${level} ${avx2_flags})
+    target_include_directories(${level} SYSTEM PRIVATE ${PREFILLKIT_SIMULATED_AVX512})
+  endforeach()
+else()
+  prefillkit_cpu_level(avx512 ${avx512_flags})
+  check_cxx_compiler_flag(-mavx512bf16 PREFILLKIT_COMPILER_HAS_BF16)
+  if(PREFILLKIT_COMPILER_HAS_BF16)
+    prefillkit_cpu_level(avx512bf16 ${avx512_flags} -mavx512bf16)
+  else()
+    message(WARNING "This compiler cannot build the avx512bf16 level; use GCC 10+ or Clang 9+")
+  endif()
+endif()

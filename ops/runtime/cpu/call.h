@@ -1,0 +1,72 @@
+// The host side of every CPU call: pick a level, and run its kernel on the caller's threads.
+#pragma once
+
+#include "../entry.h"
+#include "float_mode.h"
+#include "kernel.h"
+#include "levels.h"
+
+// Declares pk::cpu::`name`: the kernels that an operator's sources define under that name, one for
+// each level.
+#define PK_CPU_KERNELS(name, Args)                                               \
+  PK_CPU_LEVELS(PK_DECLARE_KERNEL, name, Args)                                   \
+  namespace pk::cpu {                                                            \
+  constexpr Kernels<Args> name = {PK_CPU_LEVELS(PK_KERNEL_ADDRESS, name, Args)}; \
+  }
+#define PK_DECLARE_KERNEL(isa, name, Args) \
+  namespace pk::isa {                      \
+  extern const Kernel<Args> name;          \
+  }
+#define PK_KERNEL_ADDRESS(isa, name, Args) &pk::isa::name,
+
+namespace pk::cpu {
+
+template <class Args>
+struct Kernels {
+  const Kernel<Args>* at_level[kBuiltLevels];
+};
+
+template <class Args>
+class Call {
+ public:
+  Call(const Kernels<Args>& kernels, const Args& args, const pk_context* context)
+      : args_(args),
+        context_(read_struct(context)),
+        kernel_(*kernels.at_level[level_for(context_).index]) {
+    const Plan plan = kernel_.plan(args_);
+    const int64_t threads = context_.parallel_for ? context_.threads : 1;
+    workers_ = std::max<int64_t>(1, std::min(threads, plan.most_workers));
+    scratch_bytes_ = plan.scratch_bytes;
+  }
+
+  int64_t workspace_bytes() const { return workers_ * scratch_bytes_; }
+
+  void run() {
+    require_workspace(context_, workspace_bytes());
+    if (workers_ == 1) {
+      run_workers(0, 1, this);
+    } else if (context_.parallel_for(0, workers_, 1, run_workers, this) != 0) {
+      throw Error{PK_RUNTIME_ERROR, "the thread pool failed"};
+    }
+  }
+
+ private:
+  static void run_workers(int64_t begin, int64_t end, void* closure) {
+    Call& call = *static_cast<Call*>(closure);
+    const FloatMode mode(call.kernel_.flush_subnormals);
+    for (int64_t index = begin; index < end; ++index) {
+      char* scratch = static_cast<char*>(call.context_.workspace) + index * call.scratch_bytes_;
+      call.kernel_.work(call.args_, Worker{index, call.workers_, scratch, &call.next_task_});
+    }
+  }
+
+  const Args args_;
+  const pk_context context_;
+  const Kernel<Args>& kernel_;
+  int64_t workers_;
+  int64_t scratch_bytes_;
+  // On a cache line of its own, because every worker writes it.
+  alignas(64) int64_t next_task_ = 0;
+};
+
+}  // namespace pk::cpu

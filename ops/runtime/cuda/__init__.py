@@ -1,0 +1,38 @@
+"""The CUDA backend: finding its plugin, and placing calls on torch's current stream."""
+
+import ctypes
+
+import torch
+
+from ..abi import Context
+from ..backend import Backend
+from ..plugins import find_plugin
+
+
+class CudaBackend(Backend):
+    row_alignment = 16
+
+    def context(self, device: torch.device) -> Context:
+        # What torch.compile's kernels call. torch.cuda.current_stream builds an object each time.
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        return Context(size=ctypes.sizeof(Context), stream=stream, device=device.index)
+
+    def readable(self, tensor: torch.Tensor) -> torch.Tensor:
+        # A copy would not align rows of this length. The kernels that take them read any address.
+        if tensor.stride(-1) == 1 and tensor.shape[-1] * tensor.element_size() % self.row_alignment:
+            return tensor
+        return super().readable(tensor)
+
+    def run(self, entry: str, args: ctypes.Structure, device: torch.device) -> None:
+        # The library would switch devices by itself. But switching back makes a context on a device
+        # that this process may never have used, and torch knows how to avoid that.
+        with torch.accelerator.device_index(device.index):
+            super().run(entry, args, device)
+
+
+def load_cuda() -> CudaBackend:
+    if torch.version.cuda is None:
+        raise RuntimeError(
+            f"torch {torch.__version__} is not a CUDA build, and prefillkit's GPU kernels need one"
+        )
+    return find_plugin(f"cu{torch.version.cuda.partition('.')[0]}").load(CudaBackend)
