@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ..ops.runtime.registry import register
+from ..ops.runtime.registration import register
 from .stand_in import StandIn, is_plain_cpu_tensor, needs_gradients
 
 #: With fewer rows, widening the weight costs more than the faster matmul saves.
@@ -83,7 +83,7 @@ def _can_reroute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _allocate(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
@@ -98,7 +98,7 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dtype == torch.float32:
         return _multiply(x, weight, bias).contiguous()
-    output = _allocate(x, weight, bias)
+    output = _allocate(x, weight)
     inputs, outputs = (torch.split(t.flatten(0, -2), _TILE_ROWS) for t in (x, output))
     for rows, results in zip(inputs, outputs, strict=True):
         rows = rows.float()
@@ -110,5 +110,4 @@ def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 # An operator, so that torch.compile does not unroll the tiles.
-register("_fp32_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _kernel, _allocate)
-_fp32_linear = torch.ops.prefillkit._fp32_linear.default
+_fp32_linear = register("_fp32_linear", _kernel, _allocate)

@@ -1,5 +1,7 @@
 """Qwen3.5's convolution, SiLU, Q/K normalisation, packing and cache update in one pass."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -7,9 +9,11 @@ from torch import Tensor
 
 from ..runtime import checks
 from ..runtime.checks import FLOATS, Flags, Indices
+from ..runtime.replay import replayed
 from . import native
 
 
+@replayed
 def causal_conv1d_qkv(
     x: Tensor,
     weight: Tensor,
@@ -73,7 +77,7 @@ def causal_conv1d_qkv(
     bounds, count = checks.as_sequences(cu_seqlens, batched.shape[0], device)
     slots = checks.as_indices("cache_indices", cache_indices, device, (count,))
     accepted = checks.as_indices("num_accepted_tokens", num_accepted_tokens, device, (count,))
-    resumes, all_resume = None, False
+    operator: Callable[..., Tensor] = native.conv1d_qkv
     if conv_states is None:
         checks.refuse_without(
             "conv_states",
@@ -88,24 +92,27 @@ def causal_conv1d_qkv(
         resumes, all_resume = checks.as_initial_flags(
             has_initial_state, "conv_states", count, device
         )
+        operator = partial(
+            native.conv1d_qkv_pool,
+            conv_states=conv_states,
+            cache_indices=slots,
+            has_initial_state=resumes,
+            all_have_state=all_resume,
+            history=history,
+            num_accepted_tokens=accepted,
+            pad_slot_id=pad_slot_id,
+        )
 
-    packed = native.operator_for(conv_states)(
-        batched,
-        out_dtype,
-        weight if weight.ndim == 2 else weight.squeeze(1),
-        bias,
-        q_dim,
-        k_dim,
-        head_dim,
-        native.SILU | native.L2NORM,
-        bounds,
-        conv_states,
-        slots,
-        resumes,
-        all_resume,
-        history == "first",
-        accepted,
-        pad_slot_id,
+    packed = operator(
+        x=batched,
+        weight=weight if weight.ndim == 2 else weight.squeeze(1),
+        q_dim=q_dim,
+        k_dim=k_dim,
+        head_dim=head_dim,
+        flags=native.SILU | native.L2NORM,
+        bias=bias,
+        cu_seqlens=bounds,
+        out_dtype=out_dtype,
     )
     rows, lead = batched.shape[0] * batched.shape[1], x.shape[:-1]
     q, k, v = packed.split_with_sizes([rows * q_dim, rows * k_dim, rows * v_dim])

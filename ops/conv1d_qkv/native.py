@@ -1,47 +1,34 @@
-"""The registered operator `prefillkit::_conv1d_qkv`, and its call into the C ABI."""
-
-import ctypes
-from collections.abc import Callable
-from ctypes import c_int64
+"""The convolution's registered operators, and their call into the C ABI."""
 
 import torch
 from torch import Tensor
 
 from ..runtime import indices
-from ..runtime.abi import TensorView, view_of
-from ..runtime.registry import register
+from ..runtime.entry_point import EntryPoint
+from ..runtime.registration import register
+from ..runtime.replay import on_every_call
 from ..runtime.selection import backend_for
 
 SILU = 1
 L2NORM = 2
-
-
-class Conv1dQkvArgs(ctypes.Structure):
-    _fields_ = (
-        ("size", c_int64),
-        ("x", TensorView),
-        ("weight", TensorView),
-        ("bias", TensorView),
-        ("out", TensorView),
-        ("q_dim", c_int64),
-        ("k_dim", c_int64),
-        ("head_dim", c_int64),
-        ("flags", c_int64),
-        ("cu_seqlens", TensorView),
-        ("conv_states", TensorView),
-        ("cache_indices", TensorView),
-        ("has_initial_state", TensorView),
-        ("all_have_state", c_int64),
-        ("num_accepted_tokens", TensorView),
-        ("pad_slot_id", c_int64),
-    )
+ENTRY = EntryPoint("pk_conv1d_qkv", __file__)
 
 
 def _check_verification(
-    lengths: list[int], accepted: list[int], live: list[bool], columns: int, width: int
+    cu_seqlens: Tensor | None,
+    cache_indices: Tensor | None,
+    num_accepted_tokens: Tensor,
+    pad_slot_id: int,
+    shape: torch.Size,
+    columns: int,
+    width: int,
 ) -> None:
-    for n, length in enumerate(lengths):
-        if length and live[n]:
+    if not all(map(indices.visible, (cu_seqlens, cache_indices, num_accepted_tokens))):
+        return
+    slots = None if cache_indices is None else cache_indices.tolist()
+    accepted = num_accepted_tokens.tolist()
+    for n, length in enumerate(indices.lengths(cu_seqlens, shape[0], shape[1])):
+        if length and not (slots and indices.is_padding(slots[n], pad_slot_id)):
             indices.check_accepted(n, accepted[n], columns - width + 2)
             if columns < width - 2 + length:
                 raise ValueError(
@@ -50,82 +37,71 @@ def _check_verification(
                 )
 
 
-def _allocate(x: Tensor, out_dtype: torch.dtype, *_: object) -> Tensor:
+def _allocate(x: Tensor, out_dtype: torch.dtype) -> Tensor:
     return x.new_empty(x.numel(), dtype=out_dtype)
 
 
 def _kernel(
     x: Tensor,
-    out_dtype: torch.dtype,
     weight: Tensor,
-    bias: Tensor | None,
     q_dim: int,
     k_dim: int,
     head_dim: int,
     flags: int,
+    bias: Tensor | None,
     cu_seqlens: Tensor | None,
-    conv_states: Tensor | None,
-    cache_indices: Tensor | None,
-    has_initial_state: Tensor | None,
-    all_have_state: bool,
-    history_first: bool,
-    accepted: Tensor | None,
-    pad_slot_id: int,
+    conv_states: Tensor | None = None,
+    cache_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    all_have_state: bool = False,
+    history: str | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    pad_slot_id: int = -1,
+    out_dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     device, width = x.device, weight.shape[1]
     backend = backend_for(device)
-    lengths = indices.checked_lengths(cu_seqlens, x.shape[0], x.shape[1])
+    on_every_call(indices.check_bounds, cu_seqlens, x.shape[1])
     if conv_states is not None:
-        live = [True] * len(lengths or ())
-        if cache_indices is not None and indices.visible(cache_indices):
-            slots = cache_indices.tolist()
-            indices.check_slots("cache_indices", slots, conv_states.shape[0], pad_slot_id)
-            live = [not indices.is_padding(slot, pad_slot_id) for slot in slots]
-        if accepted is not None:
-            if lengths is not None and indices.visible(accepted) and indices.visible(cache_indices):
-                _check_verification(lengths, accepted.tolist(), live, conv_states.shape[2], width)
-        elif history_first:
+        slots, _, columns = conv_states.shape
+        on_every_call(indices.check_slots, "cache_indices", cache_indices, slots, pad_slot_id)
+        if num_accepted_tokens is not None:
+            given = cu_seqlens, cache_indices, num_accepted_tokens, pad_slot_id
+            on_every_call(_check_verification, *given, x.shape, columns, width)
+        elif history == "first":
             conv_states = conv_states.narrow(2, 0, width - 1)
 
-    x, out = backend.readable(x), _allocate(x, out_dtype)
-    cu_seqlens, cache_indices, has_initial_state, accepted = indices.on_device(
-        device, cu_seqlens, cache_indices, has_initial_state, accepted
-    )
-    args = Conv1dQkvArgs(
-        size=ctypes.sizeof(Conv1dQkvArgs),
-        x=view_of(x),
-        weight=view_of(weight),
-        bias=view_of(bias),
-        out=view_of(out),
+    out = _allocate(x, out_dtype)
+    ENTRY(
+        backend,
+        device,
+        x=backend.readable(x),
+        weight=weight,
         q_dim=q_dim,
         k_dim=k_dim,
         head_dim=head_dim,
         flags=flags,
-        cu_seqlens=view_of(cu_seqlens),
-        conv_states=view_of(conv_states),
-        cache_indices=view_of(cache_indices),
-        has_initial_state=view_of(has_initial_state),
+        bias=bias,
+        cu_seqlens=indices.on_device(cu_seqlens, device),
+        conv_states=conv_states,
+        cache_indices=indices.on_device(cache_indices, device),
+        has_initial_state=indices.on_device(has_initial_state, device),
         all_have_state=all_have_state,
-        num_accepted_tokens=view_of(accepted),
+        num_accepted_tokens=indices.on_device(num_accepted_tokens, device),
         pad_slot_id=pad_slot_id,
+        out=out,
     )
-    backend.run("pk_conv1d_qkv", args, device)
     return out
 
 
-_SCHEMA = (
-    "(Tensor x, ScalarType out_dtype, Tensor weight, Tensor? bias, SymInt q_dim, SymInt k_dim, "
-    "SymInt head_dim, int flags, Tensor? cu_seqlens, Tensor(a!)? conv_states, "
-    "Tensor? cache_indices, Tensor? has_initial_state, bool all_have_state, bool history_first, "
-    "Tensor? accepted, SymInt pad_slot_id) -> Tensor"
+_POOL = (
+    "conv_states",
+    "cache_indices",
+    "has_initial_state",
+    "all_have_state",
+    "history",
+    "num_accepted_tokens",
+    "pad_slot_id",
 )
-register("_conv1d_qkv" + _SCHEMA, _kernel, _allocate)
-register("_conv1d_qkv_stateless" + _SCHEMA.replace("(a!)", ""), _kernel, _allocate)
-conv1d_qkv = torch.ops.prefillkit._conv1d_qkv.default
-_stateless = torch.ops.prefillkit._conv1d_qkv_stateless.default
-
-
-def operator_for(conv_states: Tensor | None) -> Callable[..., Tensor]:
-    """Inductor crashes on an operator with one result whose only written argument is None."""
-    operator: Callable[..., Tensor] = _stateless if conv_states is None else conv1d_qkv
-    return operator
+conv1d_qkv = register("_conv1d_qkv", _kernel, _allocate, without=_POOL)
+conv1d_qkv_pool = register("_conv1d_qkv_pool", _kernel, _allocate, writes=["conv_states"])

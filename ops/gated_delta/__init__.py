@@ -1,16 +1,22 @@
 """The gated delta rule: chunked for prefill, in place for decode and verification."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..runtime import checks
 from ..runtime.checks import FLOATS, Flags, Indices
+from ..runtime.replay import replayed
 from . import native
 
 _MAX_HEAD_SIZE = 256
 _GATE_DTYPES = (*FLOATS, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
+@replayed
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -29,6 +35,11 @@ def chunk_gated_delta_rule(
     state_indices: Indices | None = None,
     has_initial_state: Flags | None = None,
     pad_slot_id: int = -1,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule over whole prompts.
 
@@ -47,12 +58,20 @@ def chunk_gated_delta_rule(
         states: a pool [slots, Hv, K, V], updated in place, instead of `initial_state`.
         state_indices: [N] slots. -1 and `pad_slot_id` mark padding, which gives zeros.
         has_initial_state: whether each sequence resumes from its slot. Required with `states`.
+        use_gate_in_kernel: g is a raw projection, and the log decay is
+            `-exp(A_log) * softplus(g + dt_bias)`.
+        A_log, dt_bias: [Hv]. `dt_bias` is optional.
+        use_beta_sigmoid_in_kernel: beta is a raw projection, of which the sigmoid is taken.
+        allow_neg_eigval: that sigmoid is doubled.
 
     Returns:
         The output, shaped like v, and the final state. That is None unless it was asked for
         and there is no pool.
     """
-    g, beta, scale = _checked_tokens(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
+    tokens = _checked_tokens(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
+    gates = _checked_gates(
+        v, use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
+    )
     checks.check_bool("output_final_state", output_final_state)
     checks.check_dtype("state_dtype", state_dtype, FLOATS)
     checks.check_int("pad_slot_id", pad_slot_id)
@@ -61,7 +80,7 @@ def chunk_gated_delta_rule(
     device, state_shape = q.device, _state_shape(q, v, state_v_first)
     bounds, count = checks.as_sequences(cu_seqlens, q.shape[0], device)
     slots = checks.as_indices("state_indices", state_indices, device, (count,))
-    resumes, all_resume = None, False
+    operator: Callable[..., tuple[Tensor, Tensor]] = native.chunk
     if states is None:
         checks.refuse_without("states", state_indices=slots, has_initial_state=has_initial_state)
         if initial_state is not None:
@@ -73,29 +92,28 @@ def chunk_gated_delta_rule(
         pool_shape = (count if slots is None else "slots", *state_shape)
         checks.check_pool("states", states, device, pool_shape)
         resumes, all_resume = checks.as_initial_flags(has_initial_state, "states", count, device)
+        operator = partial(
+            native.chunk_pool,
+            states=states,
+            state_indices=slots,
+            has_initial_state=resumes,
+            all_have_state=all_resume,
+            pad_slot_id=pad_slot_id,
+        )
 
     wants_final = output_final_state and states is None
-    out, final_state = native.chunk(
-        q,
-        k,
-        v,
-        bool(state_v_first),
-        bounds,
-        state_dtype if wants_final else None,
-        g,
-        beta,
-        scale,
-        use_qk_l2norm_in_kernel,
-        initial_state,
-        states,
-        slots,
-        resumes,
-        all_resume,
-        pad_slot_id,
+    out, final_state = operator(
+        **tokens,
+        initial_state=initial_state,
+        cu_seqlens=bounds,
+        state_v_first=bool(state_v_first),
+        state_dtype=state_dtype if wants_final else None,
+        **gates,
     )
     return out, final_state if wants_final else None
 
 
+@replayed
 def gated_delta_rule_update(
     q: Tensor,
     k: Tensor,
@@ -111,6 +129,11 @@ def gated_delta_rule_update(
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
     pad_slot_id: int = -1,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
 ) -> Tensor:
     """The gated delta rule for a few tokens a sequence, in place on a pool of states.
 
@@ -118,7 +141,10 @@ def gated_delta_rule_update(
     With [N, M] `state_indices`, sequence n starts from slot `[n, num_accepted_tokens[n] - 1]`, and
     its state after token t goes to slot `[n, t]`, so that rejected drafts can be rolled back.
     """
-    g, beta, scale = _checked_tokens(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
+    tokens = _checked_tokens(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
+    gates = _checked_gates(
+        v, use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
+    )
     checks.check_bool("state_v_first", state_v_first)
     checks.check_int("pad_slot_id", pad_slot_id)
     device = q.device
@@ -131,22 +157,16 @@ def gated_delta_rule_update(
         raise ValueError("state_indices has 0 columns, expected at least 1")
     pool_shape = (count if slots is None else "slots", *_state_shape(q, v, state_v_first))
     checks.check_pool("states", states, device, pool_shape)
-    out: Tensor = native.update(
-        q,
-        k,
-        v,
-        g,
-        beta,
-        scale,
-        use_qk_l2norm_in_kernel,
-        state_v_first,
-        bounds,
-        states,
-        slots,
-        pad_slot_id,
-        accepted,
+    return native.update(
+        **tokens,
+        states=states,
+        state_v_first=state_v_first,
+        state_indices=slots,
+        cu_seqlens=bounds,
+        num_accepted_tokens=accepted,
+        pad_slot_id=pad_slot_id,
+        **gates,
     )
-    return out
 
 
 def _state_shape(q: Tensor, v: Tensor, v_first: bool | None) -> tuple[int, int, int]:
@@ -156,8 +176,8 @@ def _state_shape(q: Tensor, v: Tensor, v_first: bool | None) -> tuple[int, int, 
 
 def _checked_tokens(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float | None, l2norm: bool
-) -> tuple[Tensor, Tensor, float]:
-    """Check the per-token inputs, and return g, beta and scale as the kernels take them."""
+) -> dict[str, Any]:
+    """Check the per-token inputs, and return them as the operators take them."""
     checks.check_tensor("q", q, FLOATS, None, ("B", "T", "Hk", "K"))
     device, dtypes, (batch, tokens, key_heads, key_size) = q.device, (q.dtype,), q.shape
     checks.check_tensor("k", k, dtypes, device, (batch, tokens, key_heads, key_size))
@@ -175,4 +195,45 @@ def _checked_tokens(
         scale = key_size**-0.5
     elif isinstance(scale, bool) or not isinstance(scale, int | float):
         raise TypeError(f"scale is {type(scale).__name__}, expected a number or None")
-    return g.float(), beta if beta.dtype in FLOATS else beta.float(), float(scale)
+    return {
+        "q": q,
+        "k": k,
+        "v": v,
+        "g": _narrowed(g),
+        "beta": _narrowed(beta),
+        "scale": float(scale),
+        "use_qk_l2norm_in_kernel": l2norm,
+    }
+
+
+def _checked_gates(
+    v: Tensor,
+    use_gate_in_kernel: bool,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    use_beta_sigmoid_in_kernel: bool,
+    allow_neg_eigval: bool,
+) -> dict[str, Any]:
+    """Check how g and beta are to be computed, and return that as the operators take it."""
+    checks.check_bool("use_gate_in_kernel", use_gate_in_kernel)
+    checks.check_bool("use_beta_sigmoid_in_kernel", use_beta_sigmoid_in_kernel)
+    checks.check_bool("allow_neg_eigval", allow_neg_eigval)
+    if not use_gate_in_kernel:
+        checks.refuse_without("use_gate_in_kernel=True", A_log=A_log, dt_bias=dt_bias)
+    elif A_log is None:
+        raise ValueError("use_gate_in_kernel is set, so g and A_log are expected")
+    if allow_neg_eigval and not use_beta_sigmoid_in_kernel:
+        raise ValueError("allow_neg_eigval is set, but it needs use_beta_sigmoid_in_kernel=True")
+    for name, per_head in (("A_log", A_log), ("dt_bias", dt_bias)):
+        if per_head is not None:
+            checks.check_tensor(name, per_head, _GATE_DTYPES, v.device, (v.shape[2],))
+    return {
+        "A_log": None if A_log is None else _narrowed(A_log),
+        "dt_bias": None if dt_bias is None else _narrowed(dt_bias),
+        "use_beta_sigmoid_in_kernel": use_beta_sigmoid_in_kernel,
+        "allow_neg_eigval": allow_neg_eigval,
+    }
+
+
+def _narrowed(gate: Tensor) -> Tensor:
+    return gate if gate.dtype in FLOATS else gate.float()

@@ -4,9 +4,27 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from ..runtime.checks import Flags, Indices
 from ..runtime.reference import compute_dtype, l2norm, per_sequence, sequence_rows, slot_table
+
+
+def gates(
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    use_beta_sigmoid_in_kernel: bool,
+    allow_neg_eigval: bool,
+) -> tuple[Tensor, Tensor]:
+    """The log decay and beta, where they came as raw projections."""
+    if A_log is not None:
+        g = g.to(compute_dtype(g))
+        g = -A_log.to(g.dtype).exp() * softplus(g if dt_bias is None else g + dt_bias.to(g.dtype))
+    if use_beta_sigmoid_in_kernel:
+        beta = beta.to(compute_dtype(beta)).sigmoid() * (2 if allow_neg_eigval else 1)
+    return g, beta
 
 
 class _Recurrence:
@@ -64,11 +82,17 @@ def chunk_gated_delta_rule(
     state_indices: Indices | None = None,
     has_initial_state: Flags | None = None,
     pad_slot_id: int = -1,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The definition of `prefillkit.ops.chunk_gated_delta_rule`.
 
     float64 inputs give a float64 final state, unless `state_dtype` is a 16-bit type.
     """
+    g, beta = gates(g, beta, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     rule = _Recurrence(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
     sequences = sequence_rows(cu_seqlens, *q.shape[:2])
     slots = slot_table(state_indices, len(sequences), pad_slot_id)
@@ -109,8 +133,14 @@ def gated_delta_rule_update(
     scale: float | None = None,
     use_qk_l2norm_in_kernel: bool = False,
     pad_slot_id: int = -1,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
 ) -> Tensor:
     """The definition of `prefillkit.ops.gated_delta_rule_update`."""
+    g, beta = gates(g, beta, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     rule = _Recurrence(q, k, v, g, beta, scale, use_qk_l2norm_in_kernel)
     sequences = sequence_rows(cu_seqlens, *q.shape[:2])
     table = slot_table(state_indices, len(sequences), pad_slot_id)

@@ -23,7 +23,11 @@ inline pk_gated_delta_args validated(const pk_gated_delta_args* given, DeltaMode
   require_tensor("out", a.out, Kind::kFloat, {batch, tokens, heads, value_size});
   require(a.k.dtype == a.q.dtype && a.v.dtype == a.q.dtype && a.out.dtype == a.q.dtype,
           "q, k, v and out must have one dtype");
-  require(a.g.dtype == PK_FLOAT32, "g must be float32");
+  require_optional("A_log", a.A_log, Kind::kFloat, {heads});
+  require_optional("dt_bias", a.dt_bias, Kind::kFloat, {heads});
+  require(present(a.A_log) || !present(a.dt_bias), "dt_bias needs A_log");
+  require(a.use_beta_sigmoid_in_kernel || !a.allow_neg_eigval,
+          "allow_neg_eigval needs use_beta_sigmoid_in_kernel");
   require(key_heads > 0 && heads > 0 && heads % key_heads == 0, "Hv must be a multiple of Hk");
   require(std::min(key_size, value_size) > 0 && std::max(key_size, value_size) <= kMaxDeltaHeadSize,
           "K and V must be 1 to 256");

@@ -1,12 +1,16 @@
-"""ctypes declarations of runtime/abi.h."""
+"""The C ABI's types in ctypes. An operator's struct is read from its abi.h."""
 
 import ctypes
-from ctypes import c_char_p, c_int64, c_void_p
+import re
+import struct
+from ctypes import POINTER, c_char_p, c_double, c_int64, c_void_p
 from enum import IntEnum
+from pathlib import Path
 
 import torch
 
-ABI_VERSION = 1
+ABI_VERSION = 2
+_MOST_AXES = 4
 
 
 class Status(IntEnum):
@@ -30,8 +34,8 @@ class TensorView(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         ("dtype", c_int64),
-        ("shape", c_int64 * 4),
-        ("stride", c_int64 * 4),
+        ("shape", c_int64 * _MOST_AXES),
+        ("stride", c_int64 * _MOST_AXES),
     )
 
 
@@ -48,11 +52,38 @@ class Context(ctypes.Structure):
     )
 
 
-_ABSENT = TensorView()
+#: A field's C type, without `const` and spaces. The last two point at tables in host memory.
+_FIELD_TYPES = {
+    "pk_tensor": TensorView,
+    "int64_t": c_int64,
+    "double": c_double,
+    "int64_t*": POINTER(c_int64),
+    "void**": POINTER(c_void_p),
+}
 
 
-def view_of(tensor: torch.Tensor | None) -> TensorView:
-    """Describe `tensor` to C. The caller keeps it alive until the call returns."""
-    if tensor is None:
-        return _ABSENT
-    return TensorView(tensor.data_ptr(), DTYPE_CODES[tensor.dtype], tensor.shape, tensor.stride())
+def argument_struct(header: Path, entry: str) -> type[ctypes.Structure]:
+    """The struct that an entry point takes, as its header declares it."""
+    source = re.sub(r"/\*.*?\*/|\bconst\b", "", header.read_text(encoding="utf-8"), flags=re.S)
+    if not (declaration := re.search(rf"\b{entry}\(\s*(\w+)\s*\*", source)):
+        raise ValueError(f"{header} does not declare {entry}")
+    (body,) = re.findall(rf"struct {declaration[1]} {{(.*?)}}", source, re.S)
+    fields = [
+        (name, _FIELD_TYPES["".join(kind.split())])
+        for kind, name in re.findall(r"([^;]+?)(\w+);", body)
+    ]
+    return type(declaration[1], (ctypes.Structure,), {"_fields_": fields})
+
+
+def _view_layout(rank: int) -> struct.Struct:
+    axes = f"{rank}q{8 * (_MOST_AXES - rank)}x"
+    return struct.Struct(f"Qq{axes}{axes}")
+
+
+_VIEW_WRITERS = [_view_layout(rank).pack_into for rank in range(_MOST_AXES + 1)]
+
+
+def describe(tensor: torch.Tensor, args: ctypes.Structure, offset: int) -> None:
+    """Fill in the pk_tensor at `offset`. The caller keeps `tensor` alive until the call returns."""
+    shape, code = tensor.shape, DTYPE_CODES[tensor.dtype]
+    _VIEW_WRITERS[len(shape)](args, offset, tensor.data_ptr(), code, *shape, *tensor.stride())

@@ -1,6 +1,7 @@
 """One loaded kernel library, and how to call it."""
 
 import ctypes
+from ctypes import byref
 from pathlib import Path
 
 import torch
@@ -30,6 +31,8 @@ class Backend:
         self.name: str = self.library.pk_backend_name().decode()
         #: Completed calls, by which tests and gates assert that this library is the one that ran.
         self.calls = 0
+        #: The plugin's project, such as "prefillkit-cu13", if the library came from one.
+        self.project: str | None = None
 
     def context(self, device: torch.device) -> Context:
         """The context of a call on `device`, without a workspace."""
@@ -45,8 +48,10 @@ class Backend:
 
     def workspace_bytes(self, entry: str, args: ctypes.Structure, context: Context) -> int:
         size = ctypes.c_int64()
-        query = getattr(self.library, entry + "_workspace")
-        self.check(query(ctypes.byref(args), ctypes.byref(context), ctypes.byref(size)))
+        if (query := getattr(self.library, entry + "_workspace", None)) is None:
+            raise ValueError(self._lacks(entry))
+        if status := query(byref(args), byref(context), byref(size)):
+            self.check(status)
         return size.value
 
     def run(self, entry: str, args: ctypes.Structure, device: torch.device) -> None:
@@ -58,8 +63,14 @@ class Backend:
         self.launch(entry, args, context)
 
     def launch(self, entry: str, args: ctypes.Structure, context: Context) -> None:
-        self.check(getattr(self.library, entry)(ctypes.byref(args), ctypes.byref(context)))
+        if status := getattr(self.library, entry)(byref(args), byref(context)):
+            self.check(status)
         self.calls += 1
+
+    def _lacks(self, entry: str) -> str:
+        name = entry.removeprefix("pk_").removeprefix("private_")
+        command = f": pip install -U {self.project}" if self.project else ""
+        return f"{self.name} backend: this plugin lacks the operator {name}; upgrade it{command}"
 
     def check(self, status: int) -> None:
         if status:

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .replay import note_constant
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 Indices = Tensor | Sequence[int] | Sequence[Sequence[int]]
@@ -106,6 +108,8 @@ def as_indices(
             given = torch.tensor(given, dtype=None if given else torch.int64, device="cpu")
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise TypeError(f"{name} is not a list of integers: {error}") from None
+        if not torch.compiler.is_compiling():
+            note_constant(given)
     if not isinstance(given, Tensor):
         raise TypeError(f"{name} is {type(given).__name__}, expected a tensor or a list")
     check_tensor(name, given, dtypes, None if given.is_cpu else device, *shapes)

@@ -5,8 +5,7 @@ The kernels stay in bounds without these checks.
 """
 
 import os
-from collections.abc import Iterable
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
@@ -19,35 +18,39 @@ def visible(tensor: Tensor | None) -> bool:
     return tensor is None or host_reads(tensor) or os.environ.get("PREFILLKIT_DEBUG") == "1"
 
 
-def checked_lengths(cu_seqlens: Tensor | None, batch: int, tokens: int) -> list[int] | None:
-    """Each sequence's length, or None if only the device knows."""
-    if cu_seqlens is None:
-        return [tokens] * batch
-    if not visible(cu_seqlens):
-        return None
+def check_bounds(cu_seqlens: Tensor | None, tokens: int) -> None:
+    if cu_seqlens is None or not visible(cu_seqlens):
+        return
     bounds = cu_seqlens.tolist()
     if bounds[0] != 0:
         raise ValueError(f"cu_seqlens starts at {bounds[0]}, expected 0")
-    lengths = [end - start for start, end in pairwise(bounds)]
-    if lengths and min(lengths) < 0:
-        n = lengths.index(min(lengths))
+    if bounds != sorted(bounds):
+        n = min(range(1, len(bounds)), key=lambda n: bounds[n] - bounds[n - 1])
         raise ValueError(
-            f"cu_seqlens falls from {bounds[n]} to {bounds[n + 1]} at entry {n + 1}, "
+            f"cu_seqlens falls from {bounds[n - 1]} to {bounds[n]} at entry {n}, "
             "expected it never to decrease"
         )
     if bounds[-1] > tokens:
         raise ValueError(f"cu_seqlens ends at {bounds[-1]}, expected at most T = {tokens}")
-    return lengths
+
+
+def lengths(cu_seqlens: Tensor | None, batch: int, tokens: int) -> list[int]:
+    if cu_seqlens is None:
+        return [tokens] * batch
+    return [end - start for start, end in pairwise(cu_seqlens.tolist())]
 
 
 def is_padding(slot: int, pad_slot_id: int) -> bool:
     return slot in (-1, pad_slot_id)
 
 
-def check_slots(name: str, slots: Iterable[int], pool_size: int, pad_slot_id: int) -> None:
+def check_slots(name: str, table: Tensor | None, pool_size: int, pad_slot_id: int) -> None:
+    if table is None or not visible(table):
+        return
+    slots = table.tolist() if table.ndim == 1 else list(chain(*table.tolist()))
     seen = set()
     for slot in slots:
-        if is_padding(slot, pad_slot_id):
+        if slot in (-1, pad_slot_id):
             continue
         if not 0 <= slot < pool_size:
             raise ValueError(
@@ -63,14 +66,10 @@ def check_accepted(sequence: int, accepted: int, most: int) -> None:
         raise ValueError(f"num_accepted_tokens[{sequence}] is {accepted}, expected 1 to {most}")
 
 
-def on_device(device: torch.device, *tensors: Tensor | None) -> Iterable[Tensor | None]:
-    """Upload the index arguments that came as lists or CPU tensors."""
-    if device.type == "cpu":
-        return tensors
-    return [_upload(t, device) if t is not None and t.is_cpu else t for t in tensors]
-
-
-def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+def on_device(tensor: Tensor | None, device: torch.device) -> Tensor | None:
+    """Upload an index argument that came as a list or a CPU tensor."""
+    if tensor is None or tensor.device == device:
+        return tensor
     if getattr(torch, device.type).is_current_stream_capturing():
         raise ValueError(
             "an index argument is a list or a CPU tensor, "

@@ -1,7 +1,8 @@
 """Finding the plugin wheel that serves a device.
 
 A plugin is a package that holds `libprefillkit_<backend>.so`. Its entry point in the group
-`prefillkit.plugins` is named for its toolkit and version, such as `cu13` or `cann91`.
+`prefillkit.plugins` is named for its toolkit and version, such as `cu13` or `cann91`. A plugin of
+any release loads, and serves the operators that it has.
 """
 
 from collections.abc import Callable
@@ -12,9 +13,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from .backend import Backend
-
-#: The ABI only grows, so any later plugin works too. Raise this when the core needs a new entry.
-OLDEST_PLUGIN_ABI = 1
 
 _BACKEND_OF_TOOLKIT = {"cu": "cuda", "cann": "ascend"}
 _Loaded = TypeVar("_Loaded", bound=Backend)
@@ -37,11 +35,7 @@ class Plugin:
             backend = open_library(path)
         except OSError as error:
             raise RuntimeError(f"{label} is installed but does not load: {error}") from error
-        if backend.abi_version < OLDEST_PLUGIN_ABI:
-            raise RuntimeError(
-                f"{label} has ABI {backend.abi_version}, and this prefillkit needs "
-                f"{OLDEST_PLUGIN_ABI} or later. Run: pip install -U prefillkit-{self.variant}"
-            )
+        backend.project = f"prefillkit-{self.variant}"
         return backend
 
 

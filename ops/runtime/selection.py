@@ -16,8 +16,8 @@ _LOADERS: dict[str, Callable[[], Backend]] = {
     "cuda": load_cuda,
     "npu": load_ascend,
 }
-_routed: Backend | None = None
-_routed_as_device = False
+#: The backend that serves CPU tensors in place of the CPU's own, and whether it acts as a device.
+routing: tuple[Backend | None, bool] = None, False
 
 
 @cache
@@ -31,14 +31,14 @@ def load_backend(device_type: str) -> Backend:
 
 
 def backend_for(device: torch.device) -> Backend:
-    if _routed is not None and device.type == "cpu":
-        return _routed
+    if routing[0] is not None and device.type == "cpu":
+        return routing[0]
     return load_backend(device.type)
 
 
 def host_reads(tensor: torch.Tensor) -> bool:
     """Whether the host can look at this tensor's values without waiting for a device."""
-    return tensor.is_cpu and not _routed_as_device
+    return tensor.is_cpu and not routing[1]
 
 
 @contextmanager
@@ -47,10 +47,9 @@ def route_cpu_tensors(backend: Backend, *, as_device: bool = False) -> Iterator[
 
     With `as_device`, index values reach the kernels unchecked, as they do on an accelerator.
     """
-    global _routed, _routed_as_device
-    before = _routed, _routed_as_device
-    _routed, _routed_as_device = backend, as_device
+    global routing
+    before, routing = routing, (backend, as_device)
     try:
         yield backend
     finally:
-        _routed, _routed_as_device = before
+        routing = before

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import checks
+from ..runtime.replay import replayed
 from . import native
 from .reference import BLOCK
 
@@ -13,6 +14,7 @@ _FP8 = torch.float8_e4m3fn
 _MAX_COLUMNS = 65535 * BLOCK
 
 
+@replayed
 def fused_transpose_split_quant(
     x: Tensor,
     tokens_per_expert: Sequence[int] | Tensor,

@@ -1,30 +1,17 @@
 """The registered quantisation operators, and their call into the C ABI."""
 
-import ctypes
-from array import array
-from collections.abc import Iterable, Sequence
-from ctypes import c_int64, c_void_p
+from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from ..runtime.abi import TensorView, view_of
-from ..runtime.registry import register
+from ..runtime.entry_point import EntryPoint
+from ..runtime.registration import register
 from ..runtime.selection import backend_for
 from .reference import BLOCK
 
-
-class TransposeQuantArgs(ctypes.Structure):
-    _fields_ = (
-        ("size", c_int64),
-        ("x", TensorView),
-        ("experts", c_int64),
-        ("tokens_per_expert", c_void_p),
-        ("outs", c_void_p),
-        ("scales", c_void_p),
-        ("pow_2_scales", c_int64),
-    )
+ENTRY = EntryPoint("pk_transpose_quant", __file__)
 
 
 def check_counts(counts: Sequence[int], rows: int) -> None:
@@ -38,18 +25,22 @@ def check_counts(counts: Sequence[int], rows: int) -> None:
 
 
 def _call(
-    x: Tensor, counts: Sequence[int], pow_2_scales: bool, outs: Iterable[int], scales: Iterable[int]
+    x: Tensor, tokens_per_expert: list[int], pow_2_scales: bool, outs: list[int], scales: list[int]
 ) -> None:
     backend = backend_for(x.device)
-    x = backend.readable(x)
-    tables = array("q", counts), array("Q", outs), array("Q", scales)
-    addresses = (table.buffer_info()[0] for table in tables)
-    size = ctypes.sizeof(TransposeQuantArgs)
-    args = TransposeQuantArgs(size, view_of(x), len(counts), *addresses, pow_2_scales)
-    backend.run("pk_transpose_quant", args, x.device)
+    ENTRY(
+        backend,
+        x.device,
+        x=backend.readable(x),
+        experts=len(tokens_per_expert),
+        tokens_per_expert=tokens_per_expert,
+        pow_2_scales=pow_2_scales,
+        outs=outs,
+        scales=scales,
+    )
 
 
-def _allocate(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def _allocate(x: Tensor) -> tuple[Tensor, Tensor]:
     rows, columns = x.shape
     return (
         x.new_empty(rows * columns, dtype=torch.uint8),
@@ -57,37 +48,33 @@ def _allocate(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     )
 
 
-def _quantise(x: Tensor, counts: list[int], pow_2_scales: bool) -> tuple[Tensor, Tensor]:
-    check_counts(counts, x.shape[0])
+def _quantise(x: Tensor, tokens_per_expert: list[int], pow_2_scales: bool) -> tuple[Tensor, Tensor]:
+    check_counts(tokens_per_expert, x.shape[0])
     out, scales = _allocate(x)
-    starts = [row * x.shape[1] for row in accumulate(counts, initial=0)][:-1]
+    starts = [row * x.shape[1] for row in accumulate(tokens_per_expert, initial=0)][:-1]
     out_base, scale_base, scale_size = out.data_ptr(), scales.data_ptr(), scales.element_size()
     _call(
         x,
-        counts,
+        tokens_per_expert,
         pow_2_scales,
-        (out_base + start for start in starts),
-        (scale_base + start // BLOCK * scale_size for start in starts),
+        [out_base + start for start in starts],
+        [scale_base + start // BLOCK * scale_size for start in starts],
     )
     return out, scales
 
 
 def _quantise_into(
-    x: Tensor, counts: list[int], pow_2_scales: bool, outs: list[Tensor], scales: list[Tensor]
+    x: Tensor,
+    tokens_per_expert: list[int],
+    pow_2_scales: bool,
+    outs: list[Tensor],
+    scales: list[Tensor],
 ) -> None:
-    _call(x, counts, pow_2_scales, map(Tensor.data_ptr, outs), map(Tensor.data_ptr, scales))
+    addresses = ([t.data_ptr() for t in targets] for targets in (outs, scales))
+    _call(x, tokens_per_expert, pow_2_scales, *addresses)
 
 
-register(
-    "_transpose_quant(Tensor x, SymInt[] counts, bool pow_2_scales) -> (Tensor, Tensor)",
-    _quantise,
-    _allocate,
+quantise = register("_transpose_quant", _quantise, _allocate)
+quantise_into = register(
+    "_transpose_quant_into", _quantise_into, lambda: None, writes=["outs", "scales"]
 )
-register(
-    "_transpose_quant_into(Tensor x, SymInt[] counts, bool pow_2_scales, Tensor(a!)[] outs, "
-    "Tensor(b!)[] scales) -> ()",
-    _quantise_into,
-    lambda *_: None,
-)
-quantise = torch.ops.prefillkit._transpose_quant.default
-quantise_into = torch.ops.prefillkit._transpose_quant_into.default

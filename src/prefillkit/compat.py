@@ -3,6 +3,8 @@
 They are forward-only. An option that the kernels lack is refused, never ignored.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,23 +57,28 @@ def _convolve(
 ) -> Tensor:
     """The plain convolution of [B, D, T], with channels last in memory only if x has them so."""
     tokens = x.mT
-    flat = native.operator_for(states)(
-        tokens if bounds is None else tokens.flatten(0, 1)[None],
-        x.dtype,
-        weight,
-        bias,
+    operator: Callable[..., Tensor] = native.conv1d_qkv
+    if states is not None:
+        operator = partial(
+            native.conv1d_qkv_pool,
+            conv_states=states,
+            cache_indices=slots,
+            has_initial_state=None,
+            all_have_state=resume,
+            history="last",
+            num_accepted_tokens=None,
+            pad_slot_id=-1,
+        )
+    flat = operator(
+        x=tokens if bounds is None else tokens.flatten(0, 1)[None],
+        weight=weight,
         q_dim=0,
         k_dim=0,
         head_dim=1,
         flags=native.SILU if activation else 0,
+        bias=bias,
         cu_seqlens=bounds,
-        conv_states=states,
-        cache_indices=slots,
-        has_initial_state=None,
-        all_have_state=resume,
-        history_first=False,
-        accepted=None,
-        pad_slot_id=-1,
+        out_dtype=x.dtype,
     )
     out = flat.view(tokens.shape).mT
     return out if x.stride(1) == 1 else out.contiguous()

@@ -43,7 +43,10 @@ FAULTS = {
         "runtime/ascend/strided.h", "order<PIPE_MTE2, PIPE_V>();", CONV, "pipe hazard: V reads UB"
     ),
     "missing cube flag": skipped(
-        "runtime/ascend/cube.h", "order<PIPE_FIX, PIPE_MTE1>();", CHUNK, "pipe hazard: MTE1 reads L1"
+        "runtime/ascend/cube.h",
+        "order<PIPE_FIX, PIPE_MTE1>();",
+        CHUNK,
+        "pipe hazard: MTE1 reads L1",
     ),
     "missing barrier": Fault(
         "runtime/ascend/vector.h",
@@ -53,7 +56,9 @@ FAULTS = {
         "pipe hazard: V reads UB at .* while V",
     ),
     "flag left set": skipped(CONV_KERNEL, "inbox_.close();", CONV, "left set"),
-    "stores left atomic": skipped("runtime/ascend/core.h", "set_atomic_none();", CONV, "atomic mode"),
+    "stores left atomic": skipped(
+        "runtime/ascend/core.h", "set_atomic_none();", CONV, "atomic mode"
+    ),
     "cube's stores left atomic": skipped(
         "runtime/ascend/cube.h", "start_core();", CHUNK, "atomic mode is not reset, on the cube"
     ),

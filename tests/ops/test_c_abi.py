@@ -10,29 +10,24 @@ import torch
 
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native as conv
-from prefillkit.ops.gated_delta.native import GatedDeltaArgs
-from prefillkit.ops.gated_norm import GatedNormArgs
+from prefillkit.ops.gated_delta import native as delta
+from prefillkit.ops.gated_norm import native as norm
 from prefillkit.ops.runtime import abi
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.selection import route_cpu_tensors
-from prefillkit.ops.transpose_quant.native import BLOCK, TransposeQuantArgs
+from prefillkit.ops.transpose_quant import native as quant
 from tests.ops.inputs import chunk_call, conv_call, quant_call, update_call
 
 INCLUDE = Path(ops.__file__).parent
 HEADERS = sorted(INCLUDE.glob("*/*abi.h"))
-STRUCTS = {
-    "pk_tensor": abi.TensorView,
-    "pk_context": abi.Context,
-    "pk_conv1d_qkv_args": conv.Conv1dQkvArgs,
-    "pk_gated_delta_args": GatedDeltaArgs,
-    "pk_gated_norm_args": GatedNormArgs,
-    "pk_transpose_quant_args": TransposeQuantArgs,
-}
+ENTRIES = (conv.ENTRY, delta.CHUNK, norm.ENTRY, quant.ENTRY)
+STRUCTS = {"pk_tensor": abi.TensorView, "pk_context": abi.Context}
+STRUCTS |= {entry.struct.__name__: entry.struct for entry in ENTRIES}
 C_TYPES = {ctypes.c_int64: "int64_t", ctypes.c_double: "double", abi.TensorView: "pk_tensor"}
 
 
 def test_ctypes_declarations_match_the_headers():
-    facts = {"PK_ABI_VERSION": abi.ABI_VERSION, "PK_QUANT_BLOCK": BLOCK}
+    facts = {"PK_ABI_VERSION": abi.ABI_VERSION, "PK_QUANT_BLOCK": quant.BLOCK}
     facts |= {"PK_CONV1D_SILU": conv.SILU, "PK_CONV1D_L2NORM": conv.L2NORM}
     facts |= {f"PK_{status.name}": status.value for status in abi.Status}
     facts |= {f"PK_{str(t).split('.')[1].upper()}": code for t, code in abi.DTYPE_CODES.items()}
@@ -105,7 +100,7 @@ def test_a_newer_callers_field_is_refused_unless_zero(operator, make):
 
 def test_fields_that_an_older_caller_lacks_read_as_zero():
     def shorten(args, _):
-        args.size = conv.Conv1dQkvArgs.pad_slot_id.offset
+        args.size = conv.ENTRY.struct.pad_slot_id.offset
 
     with route_cpu_tensors(Altered(shorten)):
         v = ops.causal_conv1d_qkv(**conv_call() | {"cache_indices": [0, 1]})[2]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ci.gates.cases.gated_norm import Norm
-from prefillkit.ops.gated_norm import gated_norm
+from prefillkit.ops.gated_norm import gated_norm, native
 
 
 def test_mismatched_tensors_are_refused():
@@ -19,4 +19,4 @@ def test_mismatched_tensors_are_refused():
 
 
 def test_the_registration():
-    torch.library.opcheck(gated_norm, (*Norm((2, 3, 8)).draw(), 1e-6, 1.0))
+    torch.library.opcheck(native.gated_norm, (*Norm((2, 3, 8)).draw(), 1e-6, 1.0))

@@ -3,11 +3,15 @@
 import shutil
 
 import pytest
+import torch
 
+from prefillkit import ops
 from prefillkit.ops.runtime import plugins
+from prefillkit.ops.runtime.abi import Context
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.selection import load_backend
+from prefillkit.ops.runtime.selection import load_backend, route_cpu_tensors
+from tests.ops.inputs import conv_call
 
 
 @pytest.fixture
@@ -43,11 +47,14 @@ def test_torchs_toolkit_picks_between_two_plugins(install):
         assert plugins.find_plugin(variant).load(Backend).path == library
 
 
-def test_an_old_plugin_gives_the_upgrade_command(install, monkeypatch):
+def test_a_plugin_serves_the_operators_that_it_has(install):
     install("cu13")
-    monkeypatch.setattr(plugins, "OLDEST_PLUGIN_ABI", 99)
-    with pytest.raises(RuntimeError, match=r"1\.2 has ABI .* pip install -U prefillkit-cu13"):
-        plugins.find_plugin("cu13").load(Backend)
+    backend = plugins.find_plugin("cu13").load(Backend)
+    with route_cpu_tensors(backend):
+        ops.causal_conv1d_qkv(**conv_call())
+    assert backend.calls == 1
+    with pytest.raises(ValueError, match=r"lacks the operator later.* -U prefillkit-cu13"):
+        backend.run("pk_later", Context(), torch.device("cpu"))
 
 
 def test_a_damaged_plugin_is_named(install):

@@ -113,5 +113,5 @@ def test_slices_of_a_fused_projection_are_not_copied():
         ops.causal_conv1d_qkv(**conv)
         ops.chunk_gated_delta_rule(**delta)
     events = {event.name for event in profile.events()}
-    assert "prefillkit::_conv1d_qkv" in events
+    assert "prefillkit::_conv1d_qkv_pool" in events
     assert not events & {"aten::clone", "aten::copy_"}

@@ -4,7 +4,11 @@ import ctypes
 import mmap
 import subprocess
 import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
+
+import torch
 
 from prefillkit.ops.runtime.abi import DTYPE_CODES, TensorView
 from prefillkit.ops.runtime.cpu import CpuBackend
@@ -13,21 +17,23 @@ ADDRESS, BYTES = 1 << 36, 1 << 28
 ELEMENT_BYTES = {code: dtype.itemsize for dtype, code in DTYPE_CODES.items()}
 
 
-def extent(view):
+def extent(view: TensorView) -> int:
     """The bytes from a tensor's first element through its last. Unused axes have no stride."""
     axes = [(size, stride) for size, stride in zip(view.shape, view.stride, strict=True) if stride]
     if not view.data or any(size == 0 for size, _ in axes):
         return 0
-    return (1 + sum((size - 1) * stride for size, stride in axes)) * ELEMENT_BYTES[view.dtype]
+    last: int = sum((size - 1) * stride for size, stride in axes)
+    return (last + 1) * ELEMENT_BYTES[view.dtype]
 
 
 class Transfer:
     """One call's memory, as copied into the shared file."""
 
-    def __init__(self, shared):
-        self.shared, self.copies, self.end = shared, [], 0
+    def __init__(self, shared: mmap.mmap) -> None:
+        self.shared, self.end = shared, 0
+        self.copies: list[tuple[int, int, int]] = []
 
-    def send(self, address, size, *, returns=True):
+    def send(self, address: int, size: int, *, returns: bool = True) -> int:
         """Where the relay sees these bytes, which keep their alignment."""
         at = -(-self.end // 64) * 64 + (address or 0) % 64
         self.end = at + size
@@ -36,36 +42,38 @@ class Transfer:
             self.copies.append((address, at, size))
         return ADDRESS + at
 
-    def send_object(self, value):
+    def send_object(self, value: Any) -> int:
         return self.send(ctypes.addressof(value), ctypes.sizeof(value), returns=False)
 
-    def send_arguments(self, original):
+    def send_arguments(self, original: ctypes.Structure) -> int:
         args = type(original).from_buffer_copy(original)
-        for name, kind in args._fields_:
+        for name, kind, *_ in args._fields_:
             if kind is TensorView:
                 view = getattr(args, name)
                 view.data = self.send(view.data, extent(view))
         if experts := getattr(args, "experts", 0):
-            table = ctypes.c_int64 * experts
-            counts = table.from_address(args.tokens_per_expert)
+            counts = args.tokens_per_expert[:experts]
+            tables = {"tokens_per_expert": counts}
             for name, rows_per_byte in (("outs", 1), ("scales", 32)):
-                addresses = table.from_address(getattr(args, name))
                 sizes = (count * args.x.shape[1] // rows_per_byte for count in counts)
-                setattr(args, name, self.send_object(table(*map(self.send, addresses, sizes))))
-            args.tokens_per_expert = self.send_object(counts)
+                tables[name] = list(map(self.send, getattr(args, name)[:experts], sizes))
+            for name, entries in tables.items():
+                address = self.send_object((ctypes.c_int64 * experts)(*entries))
+                setattr(args, name, ctypes.cast(address, type(getattr(args, name))))
         return self.send_object(args)
 
-    def receive(self):
+    def receive(self) -> None:
         for address, at, size in self.copies:
             ctypes.memmove(address, self.shared[at : at + size], size)
 
 
 class RelayedBackend(CpuBackend):
-    def __init__(self, level, process, shared):
+    def __init__(self, level: str, process: "subprocess.Popen[str]", shared: mmap.mmap) -> None:
         super().__init__()
         self.level, self.process, self.shared = level, process, shared
 
-    def run(self, entry, args, device):
+    def run(self, entry: str, args: ctypes.Structure, device: torch.device) -> None:
+        assert self.process.stdout
         transfer = Transfer(self.shared)
         print(entry, transfer.send_arguments(args), self.level, file=self.process.stdin, flush=True)
         status, _, message = self.process.stdout.readline().partition(" ")
@@ -76,11 +84,11 @@ class RelayedBackend(CpuBackend):
 
 
 @contextmanager
-def relayed(command, level):
+def relayed(command: Sequence[str], level: str) -> Iterator[RelayedBackend]:
     """`command` starts the relay on a library."""
     with tempfile.NamedTemporaryFile() as file:
         file.truncate(BYTES)
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with (
             mmap.mmap(file.fileno(), BYTES) as shared,
             subprocess.Popen([*command, file.name, str(ADDRESS), str(BYTES)], **pipes) as process,

@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 
 from prefillkit.ops.runtime.abi import DTYPE_CODES, TensorView
-from prefillkit.ops.transpose_quant.native import TransposeQuantArgs
 from prefillkit.ops.transpose_quant.reference import BLOCK
 
 #: [n, 2]: where each range of bytes begins and ends.
@@ -39,11 +38,11 @@ def _view_ranges(view: TensorView) -> Ranges:
     return _ranges(view.data, _ITEM_SIZES[view.dtype], shape, view.stride)
 
 
-def _expert_ranges(args: TransposeQuantArgs) -> list[Ranges]:
-    if not args.experts:
+def _expert_ranges(args: ctypes.Structure) -> list[Ranges]:
+    if not getattr(args, "experts", 0):
         return []
     counts, outs, scales = (
-        np.ctypeslib.as_array((ctypes.c_int64 * args.experts).from_address(table))
+        np.array([entry or 0 for entry in table[: args.experts]], np.int64)
         for table in (args.tokens_per_expert, args.outs, args.scales)
     )
     sizes = counts * args.x.shape[1]
@@ -54,7 +53,7 @@ def footprint(args: ctypes.Structure) -> tuple[list[Ranges], list[Ranges], list[
     """What a call reads, what it updates in place, and what it must write in full."""
     read: list[Ranges] = []
     updated: list[Ranges] = []
-    produced = _expert_ranges(args) if isinstance(args, TransposeQuantArgs) else []
+    produced = _expert_ranges(args)
     for name, *_ in args._fields_:
         view = getattr(args, name)
         if isinstance(view, TensorView) and view.data:

@@ -17,6 +17,8 @@ bool is_v_first(const pk_gated_delta_args& a) {
 DeltaPlan make_plan(const pk_gated_delta_args* args, const pk_context& context, DeltaMode mode) {
   const pk_gated_delta_args a = validated(args, mode);
   refuse_unless(a.q.dtype != PK_FLOAT32, "q, k and v are float32, expected bfloat16 or float16");
+  refuse_unless(a.g.dtype == PK_FLOAT32 && !present(a.A_log) && !a.use_beta_sigmoid_in_kernel,
+                "the gates are not computed here; expected the log decay in float32, and beta");
   refuse_unless(a.q.shape[3] == kHeadSize && a.v.shape[3] == kHeadSize,
                 "the head sizes are K = " + std::to_string(a.q.shape[3]) +
                     " and V = " + std::to_string(a.v.shape[3]) + ", expected 128");

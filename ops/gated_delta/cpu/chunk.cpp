@@ -129,8 +129,7 @@ class ChunkJob {
   void run_head(Span now, Span next, int64_t head, Range units, Range all) {
     const int64_t column = units.begin % head_panels_ * kPanel, panels = units.end - units.begin;
     const int64_t columns = min(panels * kPanel, shape_.value_size - column);
-    read_row(chunk_->g, row_of(a_.g, 1, now.batch, now.first, head), now.length);
-    read_row(chunk_->beta, row_of(a_.beta, 1, now.batch, now.first, head), now.length);
+    read_gates(chunk_->g, chunk_->beta, a_, now.batch, now.first, head, now.length);
     for (int64_t i = 0; i < now.length; ++i) {
       read_row(chunk_->values[i], row_of(a_.v, 3, now.batch, now.first + i, head, column), columns);
     }

@@ -5,6 +5,7 @@
 #include "../../runtime/cpu/work.h"
 #include "../../runtime/sequences.h"
 #include "../abi.h"
+#include "gates.h"
 
 namespace pk::PK_ISA {
 

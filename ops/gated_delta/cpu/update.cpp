@@ -192,10 +192,9 @@ class UpdateJob {
   void load_token(int64_t batch, int64_t t, int64_t head) {
     Token& token = *token_;
     const int64_t size = shape_.key_size;
-    read_row(token.q, row_of(a_.g, 2, batch, t, head), 1);
+    read_gates(token.q, token.k, a_, batch, t, head, 1);
     token.decay = __builtin_expf(token.q[0]);
-    read_row(token.q, row_of(a_.beta, 2, batch, t, head), 1);
-    token.beta = token.q[0];
+    token.beta = token.k[0];
     read_row(token.q, row_of(a_.q, 3, batch, t, head / shape_.group), size);
     read_row(token.k, row_of(a_.k, 3, batch, t, head / shape_.group), size);
     read_row(token.v, row_of(a_.v, 3, batch, t, head), shape_.value_size);

@@ -46,6 +46,35 @@ PK_DEVICE int key_head_of(const pk_gated_delta_args& a, int head) {
   return head / (int(a.v.shape[2]) / int(a.q.shape[2]));
 }
 
+// max(x, 0) + log(1 + e) for e = exp(-|x|), where the logarithm is 2 atanh(e / (2 + e)) to within
+// 2e-8. The hardware's logarithm would lose the small values that slow-decaying heads have.
+PK_DEVICE float softplus(float x) {
+  const float e = fast_exp(-fabsf(x)), s = e * fast_reciprocal(2 + e);
+  float series = 0;
+#pragma unroll
+  for (int odd = 13; odd > 0; odd -= 2) series = fmaf(series, s * s, 2.0f / odd);
+  return fmaf(series, s, fmaxf(x, 0));
+}
+
+struct Gates {
+  float g;  // the log decay
+  float beta;
+};
+
+// Those of the tile's token `t`, which may have come as raw projections.
+PK_DEVICE Gates load_gates(const pk_gated_delta_args& a, const Tile& tile, int t, int head) {
+  float g = load_one(a.g, head_offset(a.g, tile, head) + t * a.g.stride[1]);
+  float beta = load_one(a.beta, head_offset(a.beta, tile, head) + t * a.beta.stride[1]);
+  if (a.A_log.dtype != PK_ABSENT) {
+    if (a.dt_bias.dtype != PK_ABSENT) g += load_one(a.dt_bias, head * a.dt_bias.stride[0]);
+    g = -fast_exp(load_one(a.A_log, head * a.A_log.stride[0])) * softplus(g);
+  }
+  if (a.use_beta_sigmoid_in_kernel) {
+    beta = (a.allow_neg_eigval ? 2.0f : 1.0f) * fast_reciprocal(1 + fast_exp(-beta));
+  }
+  return {g, beta};
+}
+
 // Gives zeros in one warp's columns of the output.
 PK_DEVICE void clear_output(const pk_tensor& out, const Tile& tile, int head, int first_column) {
   const int column = first_column + lane_index() % 2 * kVectorElements;

@@ -160,11 +160,7 @@ __global__ void __launch_bounds__(kWarp, kResidentPrepareBlocks)
 
 #pragma unroll 1
   for (int head = first_head; head < end_head; ++head) {
-    float g = 0, beta = 0;
-    if (t < chunk.length) {
-      g = static_cast<const float*>(a.g.data)[head_offset(a.g, chunk, head) + t * a.g.stride[1]];
-      beta = load_one(a.beta, head_offset(a.beta, chunk, head) + t * a.beta.stride[1]);
-    }
+    const auto [g, beta] = t < chunk.length ? load_gates(a, chunk, t, head) : Gates{};
     Record& record = p.records[int64_t(number) * heads + head];
     const float decay_so_far = fast_exp(cumulative_sum(g));
     record.key_factor[t] = decay_so_far * key_norm;

@@ -104,8 +104,7 @@ PK_DEVICE void step(LaneState<kVFirst>& state, const UpdateParams& p, const Tile
         load_piece(head_data(a.k, rest, key_head), state.first_row(group), a.k.shape[3]);
   }
   const Piece v_bits[1] = {load_piece(head_data(a.v, rest, head), column, a.v.shape[3])};
-  const float g = static_cast<const float*>(a.g.data)[head_offset(a.g, rest, head)];
-  const float beta = load_one(a.beta, head_offset(a.beta, rest, head));
+  const auto [g, beta] = load_gates(a, rest, 0, head);
 
   float q[kRowGroups * kPiece], k[kRowGroups * kPiece], v[kPiece], out[kPiece];
   unpack_pieces(q, dtype, q_bits);

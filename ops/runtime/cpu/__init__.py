@@ -1,6 +1,7 @@
 """The CPU backend: its library, its instruction sets, and torch's thread pool."""
 
 import ctypes
+import threading
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
@@ -10,6 +11,10 @@ import torch
 from ... import runtime
 from ..abi import Context
 from ..backend import Backend
+
+#: Each thread keeps a workspace of this size. Beside the work of a call that needs more, asking how
+#: much and allocating it take no time.
+_KEPT_BYTES = 2 << 20
 
 
 @cache
@@ -26,6 +31,8 @@ class CpuBackend(Backend):
         super().__init__(path or Path(str(files(runtime) / "libprefillkit_cpu.so")))
         self.library.pk_cpu_isas.restype = ctypes.c_char_p
         self._isa = None if isa is None else isa.encode()
+        # Another library may be built with a sanitizer, which needs workspaces of the exact size.
+        self._kept = None if path else threading.local()
 
     def context(self, device: torch.device) -> Context:
         return Context(
@@ -34,6 +41,19 @@ class CpuBackend(Backend):
             threads=torch.get_num_threads(),
             cpu_isa=self._isa,
         )
+
+    def run(self, entry: str, args: ctypes.Structure, device: torch.device) -> None:
+        if (kept := self._kept) is not None:
+            if not hasattr(kept, "context"):
+                kept.workspace = torch.empty(_KEPT_BYTES, dtype=torch.uint8, device=device)
+                kept.context = context = self.context(device)
+                context.workspace, context.workspace_bytes = kept.workspace.data_ptr(), _KEPT_BYTES
+            kept.context.threads = torch.get_num_threads()
+            try:
+                return self.launch(entry, args, kept.context)
+            except ValueError:
+                pass  # Nothing ran. The workspace is too small, or else the error comes again.
+        return super().run(entry, args, device)
 
     def isas(self, *, runnable: bool = True) -> list[str]:
         """The levels that this machine can run, or all in the library. The best comes first."""

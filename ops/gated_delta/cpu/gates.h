@@ -1,0 +1,57 @@
+// Reading the log decay and beta, which may come as raw projections.
+#pragma once
+
+#include "../../runtime/cpu/simd/exp2.h"
+#include "../../runtime/cpu/simd/rows.h"
+#include "../abi.h"
+
+namespace pk::PK_ISA {
+
+// exp(-|x|), which softplus and the sigmoid can both be had from without overflow.
+PK_INLINE F32 exp_of_minus_abs(F32 x) {
+  const Exp2 parts = split_exp2(F32(U32(x) | 0x80000000) * 1.44269504f);
+  return exp2_of_fraction<false>(parts.fraction, 1) * parts.whole_power;
+}
+
+// max(x, 0) + log(1 + e), where the logarithm is 2 atanh(e / (2 + e)) to within 2e-8.
+PK_INLINE F32 softplus(F32 x) {
+  const F32 e = exp_of_minus_abs(x), s = e / (2 + e);
+  F32 series = {};
+  PK_UNROLL for (int odd = 13; odd > 0; odd -= 2) series = fma(series, s * s, splat(2.0f / odd));
+  return fma(series, s, x <= 0 ? F32{} : x);
+}
+
+PK_INLINE F32 sigmoid(F32 x) {
+  const F32 e = exp_of_minus_abs(x);
+  return (x >= 0 ? splat(1) : x < 0 ? e : x) / (1 + e);
+}
+
+// Applies `function` to the first `count` values, and leaves zeros in the rest of their vectors.
+template <class Function>
+PK_INLINE void transform(float* values, int64_t count, Function function) {
+  for (int at = 0; at < count; at += kLanes) {
+    store(values + at, lane_numbers() + at < int(count) ? function(load(values + at)) : F32{});
+  }
+}
+
+// One head's log decay and beta for `count` tokens, padded with zeros as by read_row.
+inline void read_gates(float* g, float* beta, const pk_gated_delta_args& a, int64_t batch,
+                       int64_t first, int64_t head, int64_t count) {
+  const auto of_head = [&](const pk_tensor& per_head) {
+    float padded[kPairLanes] = {};
+    if (per_head.dtype != PK_ABSENT) read_row(padded, row_of(per_head, 0, head), 1);
+    return padded[0];
+  };
+  read_row(g, row_of(a.g, 1, batch, first, head), count);
+  read_row(beta, row_of(a.beta, 1, batch, first, head), count);
+  if (a.A_log.dtype != PK_ABSENT) {
+    const float rate = -__builtin_expf(of_head(a.A_log)), bias = of_head(a.dt_bias);
+    transform(g, count, [&](F32 x) PK_INLINE_LAMBDA { return softplus(x + bias) * rate; });
+  }
+  if (a.use_beta_sigmoid_in_kernel) {
+    const float most = a.allow_neg_eigval ? 2 : 1;
+    transform(beta, count, [&](F32 x) PK_INLINE_LAMBDA { return sigmoid(x) * most; });
+  }
+}
+
+}  // namespace pk::PK_ISA

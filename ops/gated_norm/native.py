@@ -1,0 +1,37 @@
+"""The gated norm's registered operator, and its call into the CPU library."""
+
+from torch import Tensor
+
+from ..runtime.entry_point import EntryPoint
+from ..runtime.registration import register
+from ..runtime.selection import backend_for
+
+ENTRY = EntryPoint("pk_private_gated_norm", __file__)
+
+
+def _allocate(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _kernel(
+    x: Tensor, weight: Tensor | None, gate: Tensor | None, eps: float, weight_offset: float
+) -> Tensor:
+    backend, out = backend_for(x.device), _allocate(x)
+
+    def rows(tensor: Tensor) -> Tensor:
+        return backend.readable(tensor.reshape(-1, tensor.shape[-1]))
+
+    ENTRY(
+        backend,
+        x.device,
+        x=rows(x),
+        weight=weight,
+        gate=None if gate is None else rows(gate),
+        eps=eps,
+        weight_offset=weight_offset,
+        out=rows(out),
+    )
+    return out
+
+
+gated_norm = register("_gated_norm", _kernel, _allocate)

@@ -1,0 +1,181 @@
+"""One call of an operator, in a form that can run again on other tensors. See replay.py."""
+
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import POINTER, c_uint64, c_void_p
+from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from .backend import Backend
+
+_WORD = ctypes.sizeof(c_uint64)
+#: What torch.compile's own code compares, allocates and slices tensors with, past the dispatcher.
+#: They are private, and with a torch that lacks one, nothing is recorded.
+COMPILER_HELPERS: Any = getattr(torch._C._dynamo, "guards", None)
+if not {"TensorGuards", "_empty_strided_cpu", "_reinterpret_tensor"} <= {*dir(COMPILER_HELPERS)}:
+    COMPILER_HELPERS = None
+
+
+class Launch(NamedTuple):
+    backend: Backend
+    device: torch.device
+    entry: str
+    args: ctypes.Structure
+    fields: dict[str, Any]
+
+
+@dataclass
+class Tape:
+    """What a call did. It holds the call's tensors, so it is dropped when that returns."""
+
+    arguments: dict[str, Tensor]
+    checks: list[tuple[Callable[..., None], tuple[object, ...]]] = field(default_factory=list)
+    constants: list[Tensor] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    buffers: list[Tensor] = field(default_factory=list)
+    written: list[str] = field(default_factory=list)
+
+
+class _NotRepeatableError(Exception):
+    """The call did more than a recording can, such as copying or converting an input."""
+
+
+class Recording:
+    """It keeps none of the caller's tensors.
+
+    The struct and its tables are kept as one block of words. Each address in it is a base plus an
+    offset, where the bases are the arguments, then the buffers, and last the block itself.
+    """
+
+    def __init__(self, tape: Tape, results: object) -> None:
+        if len(tape.launches) != 1:
+            raise _NotRepeatableError
+        (launch,), names = tape.launches, list(tape.arguments)
+        # An argument that does not reach the kernel may have shaped the call by its values.
+        if not all(isinstance(launch.fields.get(name), Tensor) for name in names):
+            raise _NotRepeatableError
+        self._backend, self._device, self._entry = launch.backend, launch.device, launch.entry
+        self._struct, self._constants = type(launch.args), tape.constants
+        self._words, self._addresses = _lay_out(launch, tape)
+        self._written = [_position(n == name for n in names) for name in tape.written]
+        self._checks = [(check, _refill(given, tape)) for check, given in tape.checks]
+        # A buffer may be returned as another dtype of the same size.
+        dtypes = {t.untyped_storage(): t.dtype for t in tree_leaves(results) if t is not None}
+        buffers = [t.view(dtypes.get(t.untyped_storage(), t.dtype)) for t in tape.buffers]
+        self._allocators = [_allocator(t) for t in buffers]
+        self._results = _views(results, buffers)
+        # The rows that were aligned must be so again. Their strides are the same.
+        alignment = launch.backend.row_alignment
+        offsets = [t.data_ptr() % alignment for t in tape.arguments.values()]
+        self._aligned = [i for i, offset in enumerate(offsets) if alignment > 1 and not offset]
+
+    @classmethod
+    def of(cls, tape: Tape, results: object) -> "Recording | None":
+        try:
+            return cls(tape, results)
+        except _NotRepeatableError:
+            return None
+
+    def takes(self, tensors: tuple[Tensor, ...]) -> bool:
+        return not self._aligned or not any(
+            tensors[i].data_ptr() % self._backend.row_alignment for i in self._aligned
+        )
+
+    def run(self, tensors: tuple[Tensor, ...]) -> Any:
+        for check, (given, places) in self._checks:
+            arguments = list(given)
+            for place, argument in places:
+                arguments[place] = tensors[argument]
+            check(*arguments)
+        buffers = [allocate() for allocate in self._allocators]
+        words = type(self._words).from_buffer_copy(self._words)
+        bases = [*map(Tensor.data_ptr, (*tensors, *buffers)), ctypes.addressof(words)]
+        for word, base, offset in self._addresses:
+            words[word] = bases[base] + offset
+        self._backend.run(self._entry, self._struct.from_buffer(words), self._device)
+        for argument in self._written:
+            torch._C._increment_version((tensors[argument],))
+        return self._results(buffers)
+
+
+def _position(matches: Iterable[bool]) -> int:
+    for position, match in enumerate(matches):
+        if match:
+            return position
+    raise _NotRepeatableError
+
+
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    shape = tuple(like.shape)
+    if like.is_cpu:
+        return partial(COMPILER_HELPERS._empty_strided_cpu, shape, like.stride(), like.dtype)
+    return partial(torch.empty, shape, dtype=like.dtype, device=like.device)
+
+
+def _lay_out(launch: Launch, tape: Tape) -> tuple["ctypes.Array[c_uint64]", list[tuple[int, ...]]]:
+    """The block of words, and the place, base and offset of each address in it."""
+    names, kinds = list(tape.arguments), {name: kind for name, kind, *_ in launch.args._fields_}
+    words = list(memoryview(bytes(launch.args)).cast("Q"))
+    addresses: list[tuple[int, ...]] = []
+
+    def in_buffer(word: int) -> tuple[int, ...]:
+        offsets = [(words[word] - t.data_ptr(), t.nbytes) for t in tape.buffers]
+        # An empty part may begin at the very end.
+        inside = [0 <= at < size for at, size in offsets]
+        buffer = _position(inside if any(inside) else (at == size for at, size in offsets))
+        return word, len(names) + buffer, offsets[buffer][0]
+
+    for name, value in launch.fields.items():
+        word = getattr(type(launch.args), name).offset // _WORD
+        if isinstance(value, list):
+            first = len(words)
+            words += value
+            addresses.append((word, -1, first * _WORD))
+            if kinds[name] is POINTER(c_void_p):
+                addresses += map(in_buffer, range(first, len(words)))
+        elif name in names:
+            if words[word] != tape.arguments[name].data_ptr():
+                raise _NotRepeatableError
+            addresses.append((word, names.index(name), 0))
+        elif isinstance(value, Tensor) and words[word] not in map(Tensor.data_ptr, tape.constants):
+            addresses.append(in_buffer(word))
+    return (c_uint64 * len(words))(*words), addresses
+
+
+def _refill(given: Sequence[object], tape: Tape) -> tuple[list[object], list[tuple[int, int]]]:
+    """A check's arguments without the caller's tensors, and the place and number of each."""
+    kept, places = list(given), []
+    for place, value in enumerate(given):
+        if isinstance(value, Tensor) and not any(value is t for t in tape.constants):
+            matches = [value is t for t in tape.arguments.values()]
+            # One tensor given twice could stand for either argument next time.
+            if sum(matches) != 1:
+                raise _NotRepeatableError
+            kept[place] = None
+            places.append((place, matches.index(True)))
+    return kept, places
+
+
+def _views(result: object, buffers: list[Tensor]) -> Callable[[list[Tensor]], Any]:
+    """A function that makes the same results from other buffers."""
+    if result is None:
+        return lambda _: None
+    if isinstance(result, tuple | list):
+        kind, parts = type(result), [_views(part, buffers) for part in result]
+        return lambda buffers: kind([part(buffers) for part in parts])
+    assert isinstance(result, Tensor)
+    index = _position(t.untyped_storage() is result.untyped_storage() for t in buffers)
+    buffer = buffers[index]
+    geometry = tuple(result.shape), result.stride(), result.storage_offset()
+    if result.dtype != buffer.dtype:
+        raise _NotRepeatableError
+    if geometry == (buffer.shape, buffer.stride(), 0):
+        return itemgetter(index)
+    reinterpret = COMPILER_HELPERS._reinterpret_tensor
+    return lambda buffers: reinterpret(buffers[index], *geometry)

@@ -1,0 +1,58 @@
+"""Registration with torch.library. Schemas come from the kernels' annotations."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+
+from . import replay
+
+_LIBRARY = torch.library.Library("prefillkit", "DEF")  # type: ignore[no-untyped-call]
+_Kernel = TypeVar("_Kernel", bound=Callable[..., object])
+
+
+def register(
+    name: str,
+    kernel: _Kernel,
+    fake: Callable[..., object],
+    *,
+    writes: Sequence[str] = (),
+    without: Collection[str] = (),
+) -> _Kernel:
+    """Define `torch.ops.prefillkit.<name>`. One kernel serves all devices and picks the backend.
+
+    Args:
+        fake: allocates the results. It gets those of the kernel's arguments that it names.
+        writes: the arguments that the kernel changes in place.
+        without: arguments that keep the kernel's defaults. Leaving out a pool gives a functional
+            operator, which is the only kind that torch lets have an autograd rule.
+    """
+    signature = inspect.signature(kernel)
+    kept = [each for each in signature.parameters.values() if each.name not in without]
+    names, fake_names = [each.name for each in kept], inspect.signature(fake).parameters
+
+    def run(*values: Any) -> object:
+        arguments = dict(zip(names, values, strict=True))
+        results = kernel(**arguments)
+        written = [t for field in writes for t in _as_list(arguments[field])]
+        # torch counts only its own writes, and autograd relies on the count to notice stale values.
+        torch.autograd.graph.increment_version(written)
+        replay.note_results(results, writes)
+        return results
+
+    def run_fake(*values: Any) -> object:
+        return fake(**{n: v for n, v in zip(names, values, strict=True) if n in fake_names})
+
+    # The dispatcher drops trailing arguments that equal their defaults.
+    required = [each.replace(default=each.empty) for each in kept]
+    vars(run)["__signature__"] = signature.replace(parameters=required)
+    schema = torch.library.infer_schema(run, mutates_args=writes, op_name=name)
+    _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    torch.library.register_fake(f"prefillkit::{name}", run_fake, lib=_LIBRARY)
+    return cast(_Kernel, getattr(torch.ops.prefillkit, name).default)
+
+
+def _as_list(tensors: torch.Tensor | list[torch.Tensor]) -> list[torch.Tensor]:
+    return tensors if isinstance(tensors, list) else [tensors]
