@@ -6,6 +6,7 @@ these sum in fp32 and round once, so only the order of the sum differs.
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,19 +55,18 @@ _SLOW_DTYPES = _dtypes_without_a_kernel() + ((torch.float32,) if _PREFERS_ONEDNN
 def reroute_linears(model: nn.Module) -> None:
     for module in model.modules():
         # A subclass has a forward of its own, and an accelerator would only pay for the detour.
-        if type(module) is nn.Linear and module.weight.is_cpu:
+        if type(module) is nn.Linear and all(p.is_cpu for p in module.parameters()):
             Fp32Linear.install(module)
 
 
 class Fp32Linear(StandIn):
     """Stands in for the forward of an `nn.Linear`."""
 
-    def __call__(self, input: Tensor) -> Tensor:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         weight, bias = self.layer.weight, self.layer.bias
-        if not _can_reroute(input, weight, bias):
-            return self.stock(input)
-        output: Tensor = _fp32_linear(input, weight, bias)
-        return output
+        if kwargs or len(args) != 1 or not _can_reroute(args[0], weight, bias):
+            return self.stock(*args, **kwargs)
+        return _fp32_linear(args[0], weight, bias)
 
 
 def _can_reroute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -1,5 +1,9 @@
-"""Replacing the forward of one module, in a way that its hooks, copies and pickles survive."""
+"""Replacing the forward of one module, in a way that its hooks, copies and pickles survive.
 
+Only a forward that torch or transformers wrote is replaced. Another library's may compute anything.
+"""
+
+import inspect
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -10,28 +14,82 @@ from torch.nn.modules import module
 
 from ..ops.runtime.checks import in_forward_mode
 
+#: The attribute under which a module keeps its stand-in, whatever later happens to `forward`.
+_OWN = "_prefillkit_forward"
+#: transformers decorates its forwards with those of kernels.
+_STOCK_PACKAGES = ("torch", "transformers", "kernels")
+
 
 class StandIn:
-    """Subclasses define `__call__`. Unlike a closure, an object is copied with its model."""
+    """Subclasses define `run`. Unlike a closure, an object is copied with its model.
 
-    def __init__(self, layer: Any, previous: Callable[..., Tensor] | None) -> None:
+    Pickled models name the subclasses, and hold their `layer` and `previous`.
+    """
+
+    __name__ = "forward"
+
+    def __init__(self, layer: Any, previous: Callable[..., Any] | None) -> None:
         self.layer, self.previous = layer, previous
+        #: The class's forward, which `run` equals. With None, every call goes to the stock code.
+        self.replaced = _original_forward(type(layer)) if _is_bound(previous, layer) else None
 
-    def stock(self, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Another library may have changed the module's class, or that class's forward, since.
+        if type(self.layer).forward is self.replaced:
+            return self.run(*args, **kwargs)
+        return self.stock(*args, **kwargs)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
         if self.previous is not None:
             return self.previous(*args, **kwargs)
-        output: Tensor = type(self.layer).forward(self.layer, *args, **kwargs)
-        return output
+        return type(self.layer).forward(self.layer, *args, **kwargs)
 
     @classmethod
-    def install(cls, layer: nn.Module) -> None:
+    def install(cls, layer: nn.Module) -> bool:
+        """Whether the layer now runs a stand-in. One with another library's forward does not."""
         name = _forward_attribute(layer)
-        if not isinstance(previous := vars(layer).get(name), cls):
-            setattr(layer, name, cls(layer, previous))
+        current = vars(layer).get(name)
+        stand_in = cls(layer, current.previous if isinstance(current, cls) else current)
+        if stand_in.replaced is not None:
+            vars(layer).update({name: stand_in, _OWN: stand_in})
+        return stand_in.replaced is not None
+
+    # Quantisers take a forward apart as the bound method that it was.
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        return _forward
+
+    @property
+    def __self__(self) -> Any:
+        return self.layer
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(MethodType(type(self.layer).forward, self.layer))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"layer": self.layer, "previous": self.previous, "on": self.replaced is not None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        StandIn.__init__(self, state["layer"], state["previous"])
+        if not state.get("on", True):
+            self.replaced = None
+
+
+def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if (stand_in := vars(self).get(_OWN)) is not None:
+        return stand_in(*args, **kwargs)
+    return type(self).forward(self, *args, **kwargs)
 
 
 def remove_stand_in(layer: nn.Module) -> None:
     name = _forward_attribute(layer)
+    if (own := vars(layer).pop(_OWN, None)) is not None:
+        # A wrapper that was put around it since stays, and goes on calling it.
+        own.replaced = None
     if isinstance(stand_in := vars(layer).get(name), StandIn):
         if stand_in.previous is None and name == "forward":
             del layer.forward
@@ -39,9 +97,21 @@ def remove_stand_in(layer: nn.Module) -> None:
             setattr(layer, name, stand_in.previous or MethodType(type(layer).forward, layer))
 
 
+def lost_stand_in(layer: nn.Module) -> bool:
+    """`kernelize` resets the forward of each module for which it has no kernel."""
+    state = vars(layer)
+    return _OWN in state and _is_bound(state.get(_forward_attribute(layer)), layer)
+
+
+def restore_stand_in(layer: nn.Module) -> None:
+    if lost_stand_in(layer):
+        vars(layer)[_forward_attribute(layer)] = vars(layer)[_OWN]
+
+
 def has_stock_forward(layer: nn.Module) -> bool:
-    forward = getattr(layer, _forward_attribute(layer))
-    return getattr(forward, "__func__", None) is type(layer).forward
+    """Whether the module computes what its class does, with or without a stand-in."""
+    forward = vars(layer).get(_forward_attribute(layer))
+    return _is_bound(forward.previous if isinstance(forward, StandIn) else forward, layer)
 
 
 def needs_gradients(*tensors: Tensor) -> bool:
@@ -63,6 +133,27 @@ def is_plain_cpu_tensor(tensor: Tensor) -> bool:
     return plain and tensor.is_cpu and not tensor.is_nested
 
 
+def _is_bound(forward: object, layer: nn.Module) -> bool:
+    """Whether this forward of an instance, or the lack of one, leads to that of its class."""
+    return forward is None or (
+        isinstance(forward, MethodType)
+        and forward.__func__ is type(layer).forward
+        and forward.__self__ is layer
+    )
+
+
+def _original_forward(cls: type[nn.Module]) -> Callable[..., Any] | None:
+    """None if another library has replaced or wrapped it, or the class is a checkpoint's own."""
+    function: Any = cls.forward
+    while function is not None:
+        # `functools.wraps` copies `__module__`, but not the globals.
+        package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+        if package not in _STOCK_PACKAGES:
+            return None
+        function = getattr(function, "__wrapped__", None)
+    return cls.forward
+
+
 def _forward_attribute(layer: nn.Module) -> str:
     # With a device map, accelerate's wrapper stays outermost and calls this attribute.
-    return "_old_forward" if hasattr(layer, "_hf_hook") else "forward"
+    return "_old_forward" if "_old_forward" in vars(layer) else "forward"

@@ -164,7 +164,7 @@ def test_packed_sequences_stay_apart(marker):
     )
     apart = torch.cat([stock(x).logits for x in ids(1, 66).split(lengths, 1)], 1)
     torch.testing.assert_close(packed.logits, apart, **CLOSE)
-    with pytest.raises(ValueError, match="packed sequences came with a cache in use"):
+    with pytest.raises(ValueError, match="packed sequences came with a cache"):
         patched(ids(1, 66), cache=patched(ids(1, 3)).cache, **{marker: markers[marker]})
 
 

@@ -1,9 +1,22 @@
-"""The steps of transformers' gated delta layer that `parallelize` and `patch` share."""
+"""transformers' gated delta layer, given its convolution and its delta rule.
 
+`patch` gives it those of one process, and `parallelize` those that span the ranks.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import softplus
+from transformers.integrations.accelerate import force_accelerate_hooks
+
+#: q, k, v, g and beta, each [B, T, heads, ...].
+Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+#: From the layer and its [B, T, D] channels to q, k and v, cut into heads of the key's size.
+Convolution = Callable[[Any, Tensor], tuple[Tensor, Tensor, Tensor]]
+#: From the layer and its tokens to the output, which has v's elements.
+DeltaRule = Callable[[Any, Tokens], Tensor]
 
 
 def check_supported(mixer: Any) -> None:
@@ -18,17 +31,60 @@ def check_supported(mixer: Any) -> None:
         )
 
 
-def gates(mixer: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The delta rule's g and beta in fp32, from their projections."""
-    return -mixer.A_log.float().exp() * softplus(a.float() + mixer.dt_bias), b.float().sigmoid()
+@force_accelerate_hooks("conv1d")
+def mix(mixer: Any, hidden: Tensor, convolve: Convolution, delta_rule: DeltaRule) -> Tensor:
+    """The layer on [B, T, hidden]. Its children are called, so their hooks and adapters run."""
+    mixed, z, b, a = _project(mixer, hidden)
+    q, k, v = convolve(mixer, mixed)
+    del mixed
+    heads = delta_rule(mixer, (q, k, v.view(z.shape), *_gates(mixer, a, b)))
+    del q, k, v
+    is_olmo = hasattr(mixer, "o_norm")
+    norm, project = (mixer.o_norm, mixer.o_proj) if is_olmo else (mixer.norm, mixer.out_proj)
+    gated = norm(heads.view(-1, mixer.head_v_dim), z.reshape(-1, mixer.head_v_dim))
+    output: Tensor = project(gated.view(*hidden.shape[:2], mixer.value_dim))
+    return output
 
 
-def advance_conv_cache(cache: Any, mixer: Any, tokens: int, last_columns: Tensor | None) -> None:
-    """Count `tokens` more, and append the last of them, [B, D, n], unless the kernel has."""
-    if last_columns is not None:
-        cache.update_conv_state(
-            last_columns, mixer.layer_idx, conv_kernel_size=mixer.conv_kernel_size
+def convolution_options(mixer: Any) -> dict[str, Any]:
+    """The keywords that the convolution takes from the layer."""
+    return {
+        "q_dim": mixer.key_dim,
+        "k_dim": mixer.key_dim,
+        "v_dim": mixer.value_dim,
+        "head_dim": mixer.head_k_dim,
+        "bias": mixer.conv1d.bias,
+    }
+
+
+def as_one_row(tokens: Tokens) -> Tokens:
+    """The batch's rows end to end, as the operators take packed sequences."""
+    q, k, v, g, beta = (t.flatten(0, 1)[None] for t in tokens)
+    return q, k, v, g, beta
+
+
+def _project(mixer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The convolution's input [B, T, D], the output gate [B, T, Hv, V], and the two raw gates."""
+    heads = (mixer.num_v_heads, mixer.head_v_dim)
+    if hasattr(mixer, "in_proj_qkv"):
+        z = mixer.in_proj_z(hidden).unflatten(2, heads)
+        return mixer.in_proj_qkv(hidden), z, mixer.in_proj_b(hidden), mixer.in_proj_a(hidden)
+    if hasattr(mixer, "in_proj_qkvz"):
+        # Qwen3-Next interleaves its projections by key head.
+        *qkv, z, b, a = mixer.fix_query_key_value_ordering(
+            mixer.in_proj_qkvz(hidden), mixer.in_proj_ba(hidden)
         )
-        # The cache has counted these itself.
-        tokens -= last_columns.shape[2]
-    cache.layers[mixer.layer_idx].cumulative_length_linear.add_(tokens)
+    else:
+        qkv = [mixer.q_proj(hidden), mixer.k_proj(hidden), mixer.v_proj(hidden)]
+        z, b, a = (
+            mixer.g_proj(hidden).unflatten(2, heads),
+            mixer.b_proj(hidden),
+            mixer.a_proj(hidden),
+        )
+    return torch.cat([part.flatten(2) for part in qkv], dim=2), z, b, a
+
+
+def _gates(mixer: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The delta rule's g and beta in fp32, from their projections."""
+    g, beta = -mixer.A_log.float().exp() * softplus(a.float() + mixer.dt_bias), b.float().sigmoid()
+    return g, 2 * beta if vars(mixer).get("allow_neg_eigval") else beta

@@ -1,4 +1,9 @@
-"""The model's RMSNorms and the gates of its MLPs, each as one pass over memory on the CPU."""
+"""The model's RMSNorms and the gates of its MLPs, each as one pass over memory on the CPU.
+
+Each takes its tensors by position, as the models pass them. Any other call is the stock code's.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,61 +16,53 @@ from ..stand_in import StandIn, has_stock_forward, is_hooked, is_plain_cpu_tenso
 class FusedNorm(StandIn):
     """The zero-centred RMSNorm, which scales by 1 + weight."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if not _can_fuse(x, self.layer.weight, None):
-            return self.stock(x)
-        output: Tensor = gated_norm(x, self.layer.weight, None, self.layer.eps, 1.0)
-        return output
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        norm = self.layer
+        grouped = vars(norm).get("group_size") is not None
+        if kwargs or len(args) != 1 or grouped or not _can_fuse(args[0], norm.weight, None):
+            return self.stock(*args, **kwargs)
+        return gated_norm(args[0], norm.weight, None, norm.eps, 1.0)
+
+
+class FusedPlainNorm(StandIn):
+    """The RMSNorm that scales by its weight."""
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        norm = self.layer
+        if kwargs or len(args) != 1 or not _can_fuse(args[0], norm.weight, None):
+            return self.stock(*args, **kwargs)
+        return gated_norm(args[0], norm.weight, None, norm.variance_epsilon, 0.0)
 
 
 class FusedGatedNorm(StandIn):
     """The RMSNorm after the delta rule."""
 
-    def __call__(self, hidden_states: Tensor, gate: Tensor) -> Tensor:
-        weight, eps = self.layer.weight, self.layer.variance_epsilon
-        if self.layer.activation != "silu" or not _can_fuse(hidden_states, weight, gate):
-            return self.stock(hidden_states, gate)
-        output: Tensor = gated_norm(hidden_states, weight, gate, eps, 0.0)
-        return output
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        norm = self.layer
+        usual = not kwargs and len(args) == 2 and args[1] is not None and norm.activation == "silu"
+        if not usual or not _can_fuse(args[0], norm.weight, args[1]):
+            return self.stock(*args, **kwargs)
+        return gated_norm(args[0], norm.weight, args[1], norm.variance_epsilon, 0.0)
 
 
 class FusedMlp(StandIn):
     """The MLP. Its Linear layers are still called, so their hooks and adapters run."""
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         mlp = self.layer
-        if not _is_plain_silu(mlp.act_fn):
-            return self.stock(x)
-        gate, up = mlp.gate_proj(x), mlp.up_proj(x)
+        if kwargs or len(args) != 1 or not _is_plain_silu(mlp.act_fn):
+            return self.stock(*args, **kwargs)
+        gate, up = mlp.gate_proj(args[0]), mlp.up_proj(args[0])
         fuses = _can_fuse(up, None, gate)
-        output: Tensor = mlp.down_proj(
+        return mlp.down_proj(
             gated_norm(up, None, gate, 0.0, 0.0) if fuses else mlp.act_fn(gate) * up
         )
-        return output
-
-
-_STAND_INS = {
-    family + kind: stand_in
-    for family in ("Qwen3_5", "Qwen3_5Moe", "Qwen3Next")
-    for kind, stand_in in (
-        ("RMSNorm", FusedNorm),
-        ("RMSNormGated", FusedGatedNorm),
-        ("MLP", FusedMlp),
-    )
-}
-
-
-def fuse_norms(model: nn.Module) -> None:
-    for module in model.modules():
-        stand_in = _STAND_INS.get(type(module).__name__)
-        # Another library's forward may compute something else.
-        if stand_in and has_stock_forward(module) and all(p.is_cpu for p in module.parameters()):
-            stand_in.install(module)
 
 
 def _is_plain_silu(activation: nn.Module) -> bool:
     """A hook on the activation needs the very tensor that fusing leaves out."""
-    return type(activation).__name__ in ("SiLUActivation", "SiLU") and not is_hooked(activation)
+    is_silu = type(activation).__name__ in ("SiLUActivation", "SiLU")
+    return is_silu and has_stock_forward(activation) and not is_hooked(activation)
 
 
 def _can_fuse(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:

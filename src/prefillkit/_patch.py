@@ -1,18 +1,14 @@
-"""`patch` and `unpatch`: choosing the layers of a model whose forward is replaced."""
+"""`patch` and `unpatch`."""
 
 from typing import TypeVar
 
 from torch import nn
 
-from .models.linear import reroute_linears
-from .models.qwen3_5.mixer import check_supported
-from .models.qwen3_5.norms import fuse_norms
+from .models.qwen3_5.classes import DECODER_HOOK, REFUSED, is_mixer
 from .models.stand_in import remove_stand_in
 from .models.versions import check_transformers_version
 
 _Model = TypeVar("_Model", bound=nn.Module)
-
-_MIXER_CLASSES = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Qwen3NextGatedDeltaNet")
 
 
 def _modules(model: nn.Module) -> list[nn.Module]:
@@ -22,28 +18,25 @@ def _modules(model: nn.Module) -> list[nn.Module]:
 
 
 def patch(model: _Model) -> _Model:
-    """Run a Qwen3.5, Qwen3.5-MoE or Qwen3-Next model's linear attention on the fused operators.
+    """Run a transformers model's gated delta layers on the fused operators.
 
-    On the CPU, its RMSNorms and its MLPs' gates are fused too, and its Linear layers take a faster
-    matmul where torch picks a slow one. Only this model changes, in place, and its parameters and
+    It takes Qwen3.5, Qwen3-Next, Qwen4, their MoE and experimental kinds, LaraMini and OlmoHybrid.
+    On the CPU, their RMSNorms and their MLPs' gates are fused too, and they take a faster matmul
+    where torch picks a slow one. Only this model changes, in place, and its parameters and
     `state_dict` do not. A call that needs gradients runs the stock code, so use `generate` or
     `torch.no_grad()`.
     """
     modules = _modules(model)
-    if not (mixers := [m for m in modules if type(m).__name__ in _MIXER_CLASSES]):
-        raise ValueError(
-            f"{type(model).__name__} has no layer to patch; "
-            "expected transformers' Qwen3.5, Qwen3.5-MoE or Qwen3-Next"
-        )
+    if not any(map(is_mixer, modules)):
+        names = (type(module).__name__ for module in modules)
+        reasons = (f"{name} is not supported: {REFUSED[name]}" for name in names if name in REFUSED)
+        expected = "expected transformers' Qwen3.5, Qwen3-Next, Qwen4, LaraMini or OlmoHybrid"
+        raise ValueError(f"{type(model).__name__} has no layer to patch; {next(reasons, expected)}")
     check_transformers_version()
-    from .models.qwen3_5.linear_attention import FusedForward
+    # Imported here, because it needs transformers.
+    from .models.qwen3_5.fuse import fuse
 
-    for mixer in mixers:
-        check_supported(mixer)
-    for mixer in mixers:
-        FusedForward.install(mixer)
-    fuse_norms(model)
-    reroute_linears(model)
+    fuse(model)
     return model
 
 
@@ -51,4 +44,6 @@ def unpatch(model: _Model) -> _Model:
     """Undo `patch`. A model that is not patched is left as it is."""
     for module in _modules(model):
         remove_stand_in(module)
+        if hook := vars(module).pop(DECODER_HOOK, None):
+            hook.remove()
     return model

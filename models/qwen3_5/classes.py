@@ -1,0 +1,51 @@
+"""Which of transformers' classes are this family's, and which delta-rule layers are not."""
+
+from torch import nn
+
+from ..stand_in import StandIn
+from .norms import FusedGatedNorm, FusedMlp, FusedNorm, FusedPlainNorm
+
+#: The start of each model's class names -> the name of its text config.
+CONFIGS = {
+    "Qwen3_5": "Qwen3_5TextConfig",
+    "Qwen3_5Moe": "Qwen3_5MoeTextConfig",
+    "Qwen3Next": "Qwen3NextConfig",
+    "Qwen4Text": "Qwen4TextConfig",
+    "Qwen4MoeText": "Qwen4MoeTextConfig",
+    "Qwen4ExpText": "Qwen4ExpTextConfig",
+    "LaraMini": "LaraMiniConfig",
+    "OlmoHybrid": "OlmoHybridConfig",
+}
+#: Each gated delta layer -> the name of its config.
+MIXERS = {f"{model}GatedDeltaNet": config for model, config in CONFIGS.items()}
+#: The other delta-rule layers -> why the operators cannot run them.
+REFUSED = dict.fromkeys(
+    ("KimiLinearDeltaAttention", "BailingHybridDeltaAttention", "Glm5NextTextLinearAttention"),
+    "its state decays at a rate for each key channel, and the kernels take one for each head",
+)
+#: The layers that are fused on the CPU alone.
+CPU_STAND_INS: dict[str, type[StandIn]] = {
+    model + kind: stand_in
+    for model in CONFIGS
+    for kind, stand_in in (
+        ("RMSNorm", FusedNorm if model.startswith("Qwen") else FusedPlainNorm),
+        ("RMSNormGated", FusedGatedNorm),
+        ("MLP", FusedMlp),
+    )
+}
+#: The attribute under which a patched decoder keeps the handle of its hook.
+DECODER_HOOK = "_prefillkit_hook"
+
+
+def is_mixer(module: nn.Module) -> bool:
+    return type(module).__name__ in MIXERS
+
+
+def is_decoder(module: nn.Module) -> bool:
+    """Whether this is a stack of layers, among which are gated delta layers."""
+    layers = module._modules.get("layers")
+    return (
+        isinstance(layers, nn.ModuleList)
+        and hasattr(module, "config")
+        and any(is_mixer(child) for layer in layers for child in layer.children())
+    )

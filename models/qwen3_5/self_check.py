@@ -1,0 +1,79 @@
+"""Whether the fused layers can be relied on for a model, asked before anything in it changes."""
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from .. import caches
+from ..stand_in import StandIn
+from ..versions import check_on_untested_release
+from .classes import CPU_STAND_INS, MIXERS, is_decoder, is_mixer
+from .linear_attention import FusedForward
+from .mixer import check_supported
+from .norms import FusedGatedNorm
+
+_WIDTH = 16
+_assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+
+
+def check_mixers(model: nn.Module) -> None:
+    """Refuse sizes that the operators lack, and a new transformers whose layer has changed."""
+    mixers = [module for module in model.modules() if is_mixer(module)]
+    for mixer in mixers:
+        check_supported(mixer)
+    config = next((module.config for module in model.modules() if is_decoder(module)), None)
+    for cls in {type(mixer) for mixer in mixers}:
+        check_on_untested_release(cls.__name__, partial(_compare_mixer, cls, config))
+
+
+def check_cpu_layers(model: nn.Module) -> None:
+    """Refuse a new transformers whose norms or MLP have changed."""
+    # A grouped norm is not fused, so it cannot speak for its class.
+    modules = (module for module in model.modules() if vars(module).get("group_size") is None)
+    for name, module in {type(module).__name__: module for module in modules}.items():
+        if stand_in := CPU_STAND_INS.get(name):
+            check_on_untested_release(name, partial(_compare_cpu_layer, module, stand_in))
+
+
+def _compare_mixer(cls: Any, config: Any) -> None:
+    """On a narrow layer that has the model's own options: a padded prompt, more of it, a step."""
+    config = copy.deepcopy(config) or getattr(transformers, MIXERS[cls.__name__])()
+    group = config.linear_num_value_heads // config.linear_num_key_heads
+    config.hidden_size = _WIDTH
+    config.linear_num_key_heads, config.linear_num_value_heads = 2, 2 * group
+    index = config.layer_types.index("linear_attention")
+    layer = cls(config, index).float().eval()
+    for name, parameter in layer.named_parameters():
+        # A slow decay, so that a fault in the carried state shows.
+        parameter.normal_(-3.0 if name == "A_log" else 0.0, parameter.shape[-1] ** -0.5)
+    pieces = torch.randn(2, 11, _WIDTH, dtype=torch.float32).split([7, 3, 1], dim=1)
+    masks = (torch.arange(7) >= torch.tensor([[0], [2]]), None, None)
+
+    def results(forward: Any) -> object:
+        cache = transformers.DynamicCache(config=config)
+        outputs = [forward(x, cache, mask) for x, mask in zip(pieces, masks, strict=True)]
+        # Whatever else the cache's layer tracks must have kept step too.
+        tracked = {
+            k: v for k, v in vars(cache.layers[index]).items() if isinstance(v, Tensor | int)
+        }
+        states = caches.conv_state(cache, index), caches.recurrent_state(cache, index)
+        return forward(pieces[0]), outputs, states, tracked
+
+    _assert_close(results(FusedForward(layer, None).run), results(layer.forward))
+
+
+def _compare_cpu_layer(module: nn.Module, stand_in: type[StandIn]) -> None:
+    """On a twin that has the module's options, and small fp32 weights of its own."""
+    twin = copy.copy(module)
+    random = partial(torch.randn, dtype=torch.float32)
+    twin._parameters = {name: nn.Parameter(random(_WIDTH)) for name in module._parameters}
+    twin._modules = {
+        name: nn.Linear(_WIDTH, _WIDTH).float() if name.endswith("_proj") else child
+        for name, child in module.named_children()
+    }
+    inputs = [random(3, _WIDTH) for _ in range(2 if stand_in is FusedGatedNorm else 1)]
+    _assert_close(stand_in(twin, None)(*inputs), type(twin).forward(twin, *inputs))
