@@ -1,10 +1,12 @@
 """Linear layers on the fastest fp32 matmul that torch has, where its own choice is slower.
 
-Without a 16-bit kernel for the CPU, torch computes each output as a separate dot product, several
-times slower than in fp32. And on AMD chips with AVX-512, its MKL is slower than its oneDNN. All of
-these sum in fp32 and round once, so only the order of the sum differs.
+Without a 16-bit kernel for the CPU, torch computes each output as a separate dot product, and on
+AVX-512 without BF16 it emulates those instructions. Either is several times slower than fp32. And
+on AMD chips with AVX-512, its MKL is slower than its oneDNN. All of these sum in fp32 and round
+once, so only the order of the sum differs.
 """
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,23 @@ from ..ops.runtime.registration import register
 from .stand_in import StandIn, is_plain_cpu_tensor, needs_gradients
 
 #: With fewer rows, widening the weight costs more than the faster matmul saves.
-_MIN_ROWS = 16
-#: The weight is widened this many outputs at a time, and the input this many rows. That keeps
-#: the matmul at full speed, and the fp32 copies small at any length and vocabulary.
-_TILE_OUTPUTS, _TILE_ROWS = 512, 2048
+MIN_ROWS = 16
+#: The weight is widened this many elements at a time, and the input this many rows. The matmul
+#: repacks both for each tile, so smaller ones are slower. These bound the copies at any size.
+_TILE_WEIGHTS, _TILE_ROWS = 1 << 22, 2048
+#: A narrow weight would otherwise give a large tile of outputs.
+_TILE_OUTPUTS = 4096
+#: Up to this many rows the widening is much of the time, so its tiles are kept within the cache.
+_FEW_ROWS, _CACHED_WEIGHTS = 128, 1 << 18
 #: With a smaller weight, calling oneDNN costs more than it saves.
 _MIN_ONEDNN_WEIGHTS = 1 << 18
+
+
+def _bf16_is_emulated() -> bool:
+    """oneDNN claims bf16 on all of AVX-512: on Skylake to Ice Lake too, or when held to them."""
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
+    held = limit.upper() in ("AVX512_CORE", "AVX512_CORE_VNNI")
+    return torch.cpu._is_avx512_supported() and (held or not torch.cpu._is_avx512_bf16_supported())
 
 
 def _dtypes_without_a_kernel() -> tuple[torch.dtype, ...]:
@@ -34,6 +47,7 @@ def _dtypes_without_a_kernel() -> tuple[torch.dtype, ...]:
         dtype
         for dtype, query in queries.items()
         if not getattr(torch.ops.mkldnn, query, lambda: False)()
+        or (dtype == torch.bfloat16 and _bf16_is_emulated())
     )
 
 
@@ -69,17 +83,33 @@ class Fp32Linear(StandIn):
         return _fp32_linear(args[0], weight, bias)
 
 
+def is_slow(*tensors: Tensor) -> bool:
+    """Whether torch is slow on these. Anything unusual is left to it, and it words any error."""
+    return (
+        tensors[0].dtype in _SLOW_DTYPES
+        and all(is_plain_cpu_tensor(t) and t.dtype == tensors[0].dtype for t in tensors)
+        and not needs_gradients(*tensors)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def fastest_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _can_reroute(input, weight, bias):
+        return linear(input, weight, bias)
+    output: Tensor = _fp32_linear(input, weight, bias)
+    return output
+
+
 def _can_reroute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Anything unusual is left to torch, which also words the error if there is one."""
-    tensors = (x, weight) if bias is None else (x, weight, bias)
     return (
         x.dtype in _SLOW_DTYPES
         and x.dim() > 1
-        and all(is_plain_cpu_tensor(t) and t.dtype == x.dtype for t in tensors)
-        and x.numel() >= _MIN_ROWS * weight.shape[1] > 0
+        and weight.dim() == 2
+        and (bias is None or bias.shape == weight.shape[:1])
+        and not x.is_nested
+        and x.numel() >= MIN_ROWS * weight.shape[1] > 0
         and x.shape[-1] == weight.shape[1]
-        and not needs_gradients(*tensors)
-        and not torch.is_autocast_enabled("cpu")
+        and is_slow(*((x, weight) if bias is None else (x, weight, bias)))
     )
 
 
@@ -98,15 +128,31 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dtype == torch.float32:
         return _multiply(x, weight, bias).contiguous()
-    output = _allocate(x, weight)
+    output, bias = _allocate(x, weight), None if bias is None else bias.float()
     inputs, outputs = (torch.split(t.flatten(0, -2), _TILE_ROWS) for t in (x, output))
     for rows, results in zip(inputs, outputs, strict=True):
-        rows = rows.float()
-        for start in range(0, len(weight), _TILE_OUTPUTS):
-            tile = slice(start, start + _TILE_OUTPUTS)
-            offset = None if bias is None else bias[tile].float()
-            results[:, tile] = _multiply(rows, weight[tile].float(), offset)
+        widen = _widen_for_few_rows if len(rows) <= _FEW_ROWS else _widen_for_many_rows
+        widen(rows.float(), weight, bias, results)
     return output
+
+
+def _tiles(weight: Tensor, elements: int) -> list[slice]:
+    """Ranges of outputs, in multiples of the matmul's own block of 32."""
+    size = min(max(elements // weight.shape[1] // 32, 1) * 32, _TILE_OUTPUTS)
+    return [slice(start, start + size) for start in range(0, len(weight), size)]
+
+
+def _widen_for_many_rows(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    for tile in _tiles(weight, _TILE_WEIGHTS):
+        out[:, tile] = _multiply(rows, weight[tile].float(), None if bias is None else bias[tile])
+
+
+def _widen_for_few_rows(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    # With the weight on the left, MKL stays at full speed on a narrow tile.
+    columns, sums = rows.T.contiguous(), rows.new_empty(len(weight), len(rows))
+    for tile in _tiles(weight, _CACHED_WEIGHTS):
+        torch.mm(weight[tile].float(), columns, out=sums[tile])
+    out.copy_(sums.T if bias is None else sums.T.add_(bias))
 
 
 # An operator, so that torch.compile does not unroll the tiles.

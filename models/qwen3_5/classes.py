@@ -37,6 +37,10 @@ CPU_STAND_INS: dict[str, type[StandIn]] = {
 DECODER_HOOK = "_prefillkit_hook"
 
 
+def has_own_matmuls(module: nn.Module) -> bool:
+    return type(module).__name__.endswith(("Attention", "Experts", "TopKRouter"))
+
+
 def is_mixer(module: nn.Module) -> bool:
     return type(module).__name__ in MIXERS
 

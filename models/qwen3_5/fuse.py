@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from ..linear import reroute_linears
-from ..stand_in import lost_stand_in, restore_stand_in
-from .classes import CPU_STAND_INS, DECODER_HOOK, is_decoder, is_mixer
+from ..matmuls import Fp32Matmuls
+from ..stand_in import StandIn, lost_stand_in, restore_stand_in
+from .classes import CPU_STAND_INS, DECODER_HOOK, has_own_matmuls, is_decoder, is_mixer
 from .linear_attention import FusedForward
 from .packed_batches import complete_packing, is_marked
 from .self_check import check_cpu_layers, check_mixers
@@ -23,7 +24,7 @@ def fuse(model: nn.Module) -> None:
         if is_mixer(module):
             if not FusedForward.install(module):
                 kept.append(name or type(module).__name__)
-        elif stand_in := CPU_STAND_INS.get(type(module).__name__):
+        elif stand_in := _cpu_stand_in(module):
             if all(parameter.is_cpu for parameter in module.parameters()):
                 stand_in.install(module)
         elif is_decoder(module) and DECODER_HOOK not in vars(module):
@@ -33,6 +34,10 @@ def fuse(model: nn.Module) -> None:
     if kept:
         message = f"prefillkit left unfused what has another library's forward: {', '.join(kept)}"
         warnings.warn(message, stacklevel=3)
+
+
+def _cpu_stand_in(module: nn.Module) -> type[StandIn] | None:
+    return Fp32Matmuls if has_own_matmuls(module) else CPU_STAND_INS.get(type(module).__name__)
 
 
 def before_decoder(
