@@ -3,10 +3,10 @@
 Both carry a state along the sequence, and what a piece does to that state has a summary of fixed
 size. Ranks exchange their pieces' summaries, fold them in order to learn the state at which each
 piece starts, and then run the ordinary operator. So traffic does not grow with length.
+The delta rule's summaries are large, so a batch of short sequences exchanges its tokens instead.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,9 @@ from .. import ops
 from ..ops.runtime.checks import FLOATS, check_tensor
 from .collectives import all_gather
 from .plan import PrefillPlan, checked_group, pieces_by_rank
+
+#: q, k, v, g and beta.
+_Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def cp_causal_conv1d_qkv(
@@ -51,7 +54,7 @@ def cp_causal_conv1d_qkv(
     check_tensor("initial_state", initial_state, FLOATS, x.device, (sequences, channels, "L"))
 
     # A piece's summary is its last L rows. A shorter one fills the first with rows never read.
-    bounds, width = _bounds(plan, x.device), initial_state.shape[2]
+    bounds, width = _bounds(plan.q_lens, x.device), initial_state.shape[2]
     columns = torch.arange(width, device=x.device)
     source = x if len(x) else x.new_zeros(1, channels)
     halos = source[(bounds[1:, None] - width + columns).clamp_min(0)].mT.to(initial_state.dtype)
@@ -92,6 +95,11 @@ def cp_chunk_gated_delta_rule(
     scale: float | None = None,
     initial_state: Tensor | None = None,
     use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`ops.chunk_gated_delta_rule` on this rank's rows. Every rank of the CP group must call this.
 
@@ -103,46 +111,79 @@ def cp_chunk_gated_delta_rule(
         The output for this rank's rows, and the fp32 final state, which all ranks share.
     """
     check_tensor("q", q, FLOATS, None, (1, len(plan.rows), "Hk", "K"))
-    check_tensor("v", v, FLOATS, q.device, (1, len(plan.rows), "Hv", "V"))
+    check_tensor("k", k, (q.dtype,), q.device, tuple(q.shape))
+    check_tensor("v", v, (q.dtype,), q.device, (1, len(plan.rows), "Hv", "V"))
+    for name, gate in (("g", g), ("beta", beta)):
+        is_float = isinstance(gate, Tensor) and gate.is_floating_point()
+        check_tensor(name, gate, (gate.dtype,) if is_float else FLOATS, q.device, v.shape[:3])
+    sequences, pieces = plan.piece_lens.shape
     heads, key_size, value_size = v.shape[2], q.shape[3], v.shape[3]
-    state_shape = (len(plan.piece_lens), heads, key_size, value_size)
-    if initial_state is None:
-        initial_state = q.new_zeros(state_shape, dtype=torch.float32)
-    check_tensor("initial_state", initial_state, FLOATS, q.device, state_shape)
-    rule = partial(
-        ops.chunk_gated_delta_rule,
-        scale=scale,
-        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-        cu_seqlens=_bounds(plan, q.device),
-    )
+    state_shape = (sequences, heads, key_size, value_size)
+    if initial_state is not None:
+        check_tensor("initial_state", initial_state, FLOATS, q.device, state_shape)
 
-    def run(values: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
-        output, end = rule(q, k, values, g, beta, initial_state=start, output_final_state=True)
+    def rule(tokens: _Tokens, lengths: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
+        output, end = ops.chunk_gated_delta_rule(
+            *tokens,
+            scale=scale,
+            initial_state=start,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+            cu_seqlens=_bounds(lengths, q.device),
+            use_gate_in_kernel=use_gate_in_kernel,
+            A_log=A_log,
+            dt_bias=dt_bias,
+            use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+            allow_neg_eigval=allow_neg_eigval,
+        )
         assert end is not None
         return output, end
 
-    if plan.piece_lens.shape[1] == 1:
+    def run(values: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
+        return rule((q, k, values, g, beta), plan.q_lens, start)
+
+    if pieces == 1:
         return run(v, initial_state)
+    token_bytes = (q.shape[2] * key_size + heads * value_size) * q.itemsize + 2 * heads * 4
+    summary_bytes = heads * key_size * (key_size + value_size) * 4
+    if len(plan.restore) * token_bytes < sequences * pieces * summary_bytes:
+        whole = _gather_tokens((q, k, v, g, beta), plan, group)
+        output, final_state = rule(whole, plan.piece_lens.sum(1), initial_state)
+        return plan.shard(output, dim=1), final_state
 
     # A piece maps a state S to transition @ S + offset. From S = 0 the rule gives the offset, and
     # from S = I with zero values it gives the transition.
     identity = torch.eye(key_size, dtype=torch.float32, device=q.device)
     identity = identity.expand(len(plan.q_lens), heads, -1, -1)
-    transition = run(v.new_zeros(*v.shape[:3], key_size), identity)[1]
-    offset = run(v, None)[1]
+    summaries = torch.cat(
+        [run(v.new_zeros(*v.shape[:3], key_size), identity)[1], run(v, None)[1]], dim=-1
+    )
 
     def advance(state: Tensor, summary: Tensor, piece: int) -> Tensor:
         with torch.autocast(state.device.type, enabled=False):
-            return summary[..., :key_size] @ state + summary[..., key_size:]
+            return (summary[..., :key_size] @ state).add_(summary[..., key_size:])
 
-    summaries = torch.cat([transition, offset], dim=-1)
+    if initial_state is None:
+        initial_state = summaries.new_zeros(()).expand(state_shape)
     starts, final_state = _fold(initial_state.float(), summaries, advance, plan, group)
+    del summaries
     return run(v, starts)[0], final_state
 
 
-def _bounds(plan: PrefillPlan, device: torch.device) -> Tensor:
-    """cu_seqlens for the operators, to which each local piece is a sequence."""
-    return F.pad(plan.q_lens.cumsum(0), (1, 0)).to(device)
+def _gather_tokens(tokens: _Tokens, plan: PrefillPlan, group: ProcessGroup | None) -> _Tokens:
+    """Every rank's rows. The others' queries stay zero, since their outputs are not wanted."""
+    q, k, v, g, beta = tokens
+    widths = [k.shape[2:].numel(), v.shape[2:].numel()]
+    joined = plan.gather(torch.cat([k.flatten(2), v.flatten(2)], 2), group, dim=1)
+    keys, values = joined.split_with_sizes(widths, dim=2)
+    g, beta = plan.gather(torch.stack([g.float(), beta.float()]), group, dim=2)
+    k, v = keys.unflatten(2, k.shape[2:]), values.unflatten(2, v.shape[2:])
+    return q.new_zeros(k.shape).index_copy_(1, plan.rows.to(q.device), q), k, v, g, beta
+
+
+def _bounds(lengths: Tensor, device: torch.device) -> Tensor:
+    """cu_seqlens for the operators, to which a piece is a sequence."""
+    return F.pad(lengths.cumsum(0), (1, 0)).to(device)
 
 
 def _fold(

@@ -14,7 +14,7 @@ from .. import caches
 from ..arguments import Arguments
 from ..packing import bounds_of
 from ..stand_in import StandIn, has_stock_forward, is_hooked, needs_gradients
-from .mixer import Tokens, as_one_row, convolution_options, mix
+from .mixer import Tokens, as_one_row, convolution_options, gate_options, mix
 
 #: A decoder hands every layer all the keywords of the model's call.
 ARGUMENTS = Arguments(
@@ -127,18 +127,18 @@ def _convolve(
 def _rule(
     cache: Any, bounds: Tensor | None, state: Tensor | None, layer: Any, tokens: Tokens
 ) -> Tensor:
-    index = layer.layer_idx
+    index, gates = layer.layer_idx, gate_options(layer)
     if cache is None:
         tokens = tokens if bounds is None else as_one_row(tokens)
-        return ops.chunk_gated_delta_rule(*tokens, cu_seqlens=bounds)[0]
+        return ops.chunk_gated_delta_rule(*tokens, cu_seqlens=bounds, **gates)[0]
     if state is None or caches.is_recording(cache, index):
-        heads, states = _scan(tokens, state, caches.states_to_keep(cache, index))
+        heads, states = _scan(tokens, gates, state, caches.states_to_keep(cache, index))
         cache.update_recurrent_state(states, index)
         return heads
     if tokens[0].shape[1] == 1:
-        return ops.gated_delta_rule_update(*tokens, state, state_v_first=False)
+        return ops.gated_delta_rule_update(*tokens, state, state_v_first=False, **gates)
     return ops.chunk_gated_delta_rule(
-        *tokens, states=state, state_v_first=False, has_initial_state=True
+        *tokens, states=state, state_v_first=False, has_initial_state=True, **gates
     )[0]
 
 
@@ -147,17 +147,23 @@ def _rows(tokens: Tokens, rows: slice) -> Tokens:
     return q, k, v, g, beta
 
 
-def _scan(tokens: Tokens, state: Tensor | None, kept: int) -> tuple[Tensor, Tensor | list[Tensor]]:
+def _scan(
+    tokens: Tokens, gates: dict[str, Any], state: Tensor | None, kept: int
+) -> tuple[Tensor, Tensor | list[Tensor]]:
     """The output and the final state, or the state after each of the last `kept` tokens too."""
     batch, length = tokens[0].shape[:2]
     kept = min(kept, length)
     early = _rows(tokens, slice(length - kept))
-    heads, state = ops.chunk_gated_delta_rule(*early, initial_state=state, output_final_state=True)
+    heads, state = ops.chunk_gated_delta_rule(
+        *early, initial_state=state, output_final_state=True, **gates
+    )
     assert state is not None
     if not kept:
         return heads, state
     # Each sequence starts from its first slot, and token t's state replaces slot t.
     pool, late = state.repeat(kept, 1, 1, 1), _rows(tokens, slice(length - kept, None))
     slots = torch.arange(kept * batch, device=pool.device).view(kept, batch).T
-    rest = ops.gated_delta_rule_update(*late, pool, state_v_first=False, state_indices=slots)
+    rest = ops.gated_delta_rule_update(
+        *late, pool, state_v_first=False, state_indices=slots, **gates
+    )
     return torch.cat([heads, rest], dim=1), [*([state] if kept < length else []), *pool.chunk(kept)]

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 from transformers.integrations.accelerate import force_accelerate_hooks
 
-#: q, k, v, g and beta, each [B, T, heads, ...].
+#: q, k, v, and the raw projections of g and beta, each [B, T, heads, ...].
 Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 #: From the layer and its [B, T, D] channels to q, k and v, cut into heads of the key's size.
 Convolution = Callable[[Any, Tensor], tuple[Tensor, Tensor, Tensor]]
@@ -37,7 +36,7 @@ def mix(mixer: Any, hidden: Tensor, convolve: Convolution, delta_rule: DeltaRule
     mixed, z, b, a = _project(mixer, hidden)
     q, k, v = convolve(mixer, mixed)
     del mixed
-    heads = delta_rule(mixer, (q, k, v.view(z.shape), *_gates(mixer, a, b)))
+    heads = delta_rule(mixer, (q, k, v.view(z.shape), a, b))
     del q, k, v
     is_olmo = hasattr(mixer, "o_norm")
     norm, project = (mixer.o_norm, mixer.o_proj) if is_olmo else (mixer.norm, mixer.out_proj)
@@ -54,6 +53,17 @@ def convolution_options(mixer: Any) -> dict[str, Any]:
         "v_dim": mixer.value_dim,
         "head_dim": mixer.head_k_dim,
         "bias": mixer.conv1d.bias,
+    }
+
+
+def gate_options(mixer: Any) -> dict[str, Any]:
+    """The keywords with which the delta rule makes g and beta from their projections."""
+    return {
+        "use_gate_in_kernel": True,
+        "A_log": mixer.A_log,
+        "dt_bias": mixer.dt_bias,
+        "use_beta_sigmoid_in_kernel": True,
+        "allow_neg_eigval": bool(vars(mixer).get("allow_neg_eigval")),
     }
 
 
@@ -82,9 +92,3 @@ def _project(mixer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor
             mixer.a_proj(hidden),
         )
     return torch.cat([part.flatten(2) for part in qkv], dim=2), z, b, a
-
-
-def _gates(mixer: Any, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The delta rule's g and beta in fp32, from their projections."""
-    g, beta = -mixer.A_log.float().exp() * softplus(a.float() + mixer.dt_bias), b.float().sigmoid()
-    return g, 2 * beta if vars(mixer).get("allow_neg_eigval") else beta

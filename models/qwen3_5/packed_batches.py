@@ -1,8 +1,8 @@
 """Making every layer of a decoder keep the same packed sequences apart.
 
-Linear attention reads `cu_seq_lens_q` or `seq_idx`. Qwen4's attention reads only the first, and its
-n-gram embeddings only the second. Other attention reads neither: it looks for restarts in
-`position_ids`, and only in a call that has no cache and no padding mask.
+Linear attention reads `cu_seq_lens_q` or `seq_idx`, and Qwen4's attention only the first. Other
+attention reads neither: it looks for restarts in `position_ids`, and only in a call that has no
+cache and no padding mask.
 """
 
 from typing import Any
@@ -46,6 +46,8 @@ def complete_packing(config: Any, given: dict[str, Any]) -> dict[str, Any]:
             "packed sequences came with a cache, which holds one sequence a row; "
             f"expected use_cache=False and no {CACHE_KEYWORD}"
         )
+    if getattr(config, "ple_layer_ids", None):
+        raise ValueError("packed sequences came to a model with ple_layer_ids, which mixes them")
     mask, positions = given.get("attention_mask"), given.get("position_ids")
     if isinstance(mask, Tensor) and mask.ndim == 2:
         _require(mask.all(), "packed sequences came with padding in attention_mask, expected none")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ....models import caches
-from ....models.qwen3_5.mixer import Tokens, as_one_row, convolution_options, mix
+from ....models.qwen3_5.mixer import Tokens, as_one_row, convolution_options, gate_options, mix
 from ...gated_delta import cp_causal_conv1d_qkv, cp_chunk_gated_delta_rule
 from ...plan import plan_prefill
 from ..family import Prefill
@@ -54,7 +54,11 @@ class SplitLinearAttention:
 
     def _delta_rule(self, state: Tensor | None, mixer: Any, tokens: Tokens) -> Tensor:
         heads, state = cp_chunk_gated_delta_rule(
-            *as_one_row(tokens), self._plan, self._segments.group, initial_state=state
+            *as_one_row(tokens),
+            self._plan,
+            self._segments.group,
+            initial_state=state,
+            **gate_options(mixer),
         )
         self._cache.update_recurrent_state(state, mixer.layer_idx)
         return heads
