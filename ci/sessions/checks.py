@@ -12,6 +12,8 @@ _NATIVE_SOURCES = ("*.h", "*.hpp", "*.c", "*.cpp", "*.cu", "*.cuh")
 _VERSION_SENSITIVE_TESTS = (
     "tests/test_patch.py",
     "tests/models/test_linear.py",
+    "tests/models/test_matmuls.py",
+    "tests/models/test_stand_in.py",
     "tests/models/qwen3_5",
     "tests/ops/test_torch_library.py",
     "tests/distributed/test_qwen3_5.py",

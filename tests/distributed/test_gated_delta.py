@@ -4,11 +4,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from prefillkit.distributed import cp_causal_conv1d_qkv, cp_chunk_gated_delta_rule, plan_prefill
+from prefillkit import patch
+from prefillkit.distributed import (
+    cp_causal_conv1d_qkv,
+    cp_chunk_gated_delta_rule,
+    parallelize,
+    plan_prefill,
+)
 from prefillkit.ops import reference
 from tests.distributed.world import mesh, traffic
+from tests.models.qwen3_5.tiny import TRUE_SIZES, build, ids
 
-BATCHES = [[300], [1, 9, 2], [0, 130, 3, 67], [1], [0]]
+# In fp32 the first two are long enough for summaries at any CP size. The rest exchange tokens.
+BATCHES = [[400], [0, 1400, 3, 67], [1, 9, 2], [0, 70, 3], [1], [0]]
 DIMS = {"q_dim": 32, "k_dim": 32, "v_dim": 64, "head_dim": 16}
 # The one-process operator's own limits on relative error.
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 6e-3}
@@ -94,10 +102,59 @@ def sent_for(tokens):
     return sent + traffic(lambda: cp_chunk_gated_delta_rule(*inputs, plan, group))
 
 
-@pytest.mark.parametrize("tokens", [10, 2000])
+@pytest.mark.parametrize("tokens", [100, 2000])
 def test_traffic_is_three_rows_and_one_summary_a_head(world, tokens):
     expected = [("all_gather", 3 * 128 * 4), ("all_gather", 4 * 32 * (32 + 24) * 4)]
     assert world(2).run(sent_for, tokens) == [expected] * 2
+
+
+def test_a_short_prompt_sends_its_tokens_instead(world):
+    keys_and_values, gates = 5 * (2 * 32 + 4 * 24) * 4, 5 * 2 * 4 * 4
+    assert world(2).run(sent_for, 10)[0][1:] == [
+        ("all_gather", n) for n in (keys_and_values, gates)
+    ]
+
+
+def compare_raw_gates(tokens):
+    torch.manual_seed(0)
+    plan, group = plan_for([tokens], "contiguous")
+    q, k, v, *_ = rule_inputs(tokens)
+    a, b = torch.randn(2, 1, tokens, 4).bfloat16()
+    per_head = {"A_log": torch.tensor([-7.0, -5, -3, 0]), "dt_bias": torch.randn(4)}
+    g = -per_head["A_log"].exp() * F.softplus(a + per_head["dt_bias"])
+    expected = reference.chunk_gated_delta_rule(q, k, v, g, 2 * b.float().sigmoid())[0]
+    flags = ("use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "allow_neg_eigval")
+    local = [plan.shard(x, dim=1) for x in (q, k, v, a, b)]
+    options = per_head | dict.fromkeys(flags, True)
+    output, _ = cp_chunk_gated_delta_rule(*local, plan, group, **options)
+    torch.testing.assert_close(output, plan.shard(expected, dim=1))
+
+
+@pytest.mark.parametrize("tokens", [10, 100])
+def test_gates_from_their_projections(world, tokens):
+    world(2).run(compare_raw_gates, tokens)
+
+
+@torch.no_grad()
+def peaks(batch, length):
+    """The most bytes that a prefill allocates, patched and then split too. The heads are true."""
+    sizes = TRUE_SIZES | {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    sizes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 32}
+    results = []
+    for model in (patch(build(**sizes)), parallelize(patch(build(**sizes)), mesh())):
+        model.bfloat16()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            model(ids(batch, length), logits_to_keep=1)
+        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+        changes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
+        results.append(int(changes.cumsum(0).max()))
+    return results
+
+
+@pytest.mark.parametrize(("batch", "length"), [(32, 32), (4, 500), (4, 520)])
+def test_a_split_batch_needs_no_more_memory_than_a_whole_one(world, batch, length):
+    for whole, split in world(2).run(peaks, batch, length):
+        assert split <= whole
 
 
 def test_rows_and_states_must_fit_the_plan():

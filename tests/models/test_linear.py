@@ -1,6 +1,7 @@
 """The Linear layers that `patch` installs, which take the fastest fp32 matmul."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -34,7 +35,9 @@ def pair(outputs=8, dtype=torch.bfloat16, bias=True):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize(("lead", "outputs"), [((16,), 1), ((3, 700), 513), ((2, 3, 5), 1100)])
+@pytest.mark.parametrize(
+    ("lead", "outputs"), [((16,), 1), ((3, 700), 513), ((2, 3, 5), 4200), ((130,), 4200)]
+)
 def test_each_output_is_rounded_once(dtype, bias, lead, outputs, widened_calls):
     stock, widened = pair(outputs, dtype, bias)
     x = torch.randn(24, *lead).to(dtype).movedim(0, -1)
@@ -59,7 +62,7 @@ def test_onednn_multiplies_where_mkl_is_slow(dtype, layout, monkeypatch):
         values = torch.randn(shape).to(dtype)
         return values if layout == "dense" or len(shape) == 1 else values.mT.contiguous().mT
 
-    layer, x = nn.Linear(520, 530), tensor(2, 9, 520)
+    layer, x = nn.Linear(520, 530), tensor(2, 70, 520)
     layer.weight, layer.bias = nn.Parameter(tensor(530, 520)), nn.Parameter(tensor(530))
     exact = x.double() @ layer.weight.double().T + layer.bias.double()
     linear.reroute_linears(layer)
@@ -115,6 +118,24 @@ def test_it_compiles_to_one_operator():
     (graph,) = graphs
     assert "prefillkit._fp32_linear" in graph.code
     torch.library.opcheck(linear._fp32_linear, (x, widened.weight.data, widened.bias.data))
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "environment", "slow"),
+    [
+        (False, {}, True),
+        (True, {}, False),
+        (True, {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE"}, True),
+        (True, {"DNNL_MAX_CPU_ISA": "avx512_core_vnni"}, True),
+        (True, {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"}, False),
+    ],
+)
+def test_emulated_bf16_counts_as_slow(has_bf16, environment, slow, monkeypatch):
+    monkeypatch.setattr(os, "environ", environment)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    assert (torch.bfloat16 in linear._dtypes_without_a_kernel()) == slow
 
 
 def test_torch_still_has_the_private_queries():

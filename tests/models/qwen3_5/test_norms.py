@@ -7,7 +7,7 @@ import torch
 
 import prefillkit
 from prefillkit.models.qwen3_5 import norms as fused_norms
-from tests.test_patch import CLOSE, FAMILIES, build, ids
+from tests.models.qwen3_5.tiny import CLOSE, FAMILIES, build, ids
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,11 @@ def test_every_norm_and_mlp_is_fused(family, fused_calls):
             parameter += 0.3 * torch.randn_like(parameter)
     expected = model(ids(2, 9)).logits
     torch.testing.assert_close(prefillkit.patch(model)(ids(2, 9)).logits, expected, **CLOSE)
-    names = [type(module).__name__ for module in model.modules()]
+    names = [
+        type(module).__name__
+        for module in model.modules()
+        if not vars(module).get("group_size") and vars(module).get("activation") != "sigmoid"
+    ]
     assert len(fused_calls) == sum("RMSNorm" in name or "MLP" in name for name in names)
 
 
@@ -56,6 +60,12 @@ def test_other_calls_take_the_stock_code(fused_calls):
 def test_hooks_inside_the_mlp_run(hooked):
     mlp = layers()[1].mlp
     getattr(mlp, hooked).register_forward_hook(lambda module, inputs, output: output * 0)
+    assert not mlp(torch.randn(2, 64)).any()
+
+
+def test_another_librarys_activation_runs():
+    mlp = layers()[1].mlp
+    mlp.act_fn.forward = torch.zeros_like
     assert not mlp(torch.randn(2, 64)).any()
 
 
