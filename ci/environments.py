@@ -1,6 +1,7 @@
 """Filling a nox session's environment."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import nox
@@ -19,20 +20,27 @@ def install_groups(session: nox.Session, *groups: str) -> None:
     session.install("--quiet", *map(_group, groups))
 
 
-def _build_wheel(session: nox.Session) -> Path:
+def build_wheel(
+    session: nox.Session,
+    source: Path,
+    tree: Path,
+    wheels: Path,
+    env: Mapping[str, str] | None = None,
+) -> Path:
     # A build tree is tied to the tools that made it. Sessions share both, so kernels compile once.
-    tools, wheels = BUILD / "tools", BUILD / "wheel"
+    tools = BUILD / "tools"
     python = f"--python={tools / 'bin' / 'python'}"
     if not (tools / "bin" / "python").exists():
         session.run("uv", "venv", "--quiet", "--clear", f"--python={session.bin}/python", tools)
     session.run("uv", "pip", "install", "--quiet", python, _group("build"))
     shutil.rmtree(wheels, ignore_errors=True)
-    options = ("--no-build-isolation", f"-Cbuild-dir={BUILD / 'cpu'}", f"--out-dir={wheels}")
-    session.run("uv", "build", "--wheel", python, *options, ROOT, silent=True)
+    options = ("--no-build-isolation", f"-Cbuild-dir={tree}", f"--out-dir={wheels}")
+    session.run("uv", "build", "--wheel", python, *options, source, silent=True, env=env)
     return next(wheels.glob("*.whl"))
 
 
 def install_project(session: nox.Session, *groups: str) -> None:
     """Build and install the checkout as users get it, with these dependency groups."""
     install_groups(session, "build", *groups)
-    session.install("--quiet", "--reinstall-package=prefillkit", str(_build_wheel(session)))
+    wheel = build_wheel(session, ROOT, BUILD / "cpu", BUILD / "wheel")
+    session.install("--quiet", "--reinstall-package=prefillkit", str(wheel))

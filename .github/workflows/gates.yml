@@ -20,6 +20,8 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+          # The compatibility session builds the previous release from its commit.
+          fetch-depth: 0
       - run: .ci/run
 
   plan:

@@ -49,6 +49,7 @@ def check(folder, planted, *arguments):
 
 
 def check_imports(folder, planted):
+    pytest.importorskip("importlinter", reason="import-linter needs Python 3.11")
     return check(folder, planted, "-c", LINT_IMPORTS, ROOT / "pyproject.toml")
 
 
