@@ -18,6 +18,13 @@ _KERNEL_TESTS = (
     "-k",
     "not matrix or tp16",
 )
+#: Every edge and every bad index. ASan's shadow of the far layouts' 4 GiB takes it too long.
+_SHORT_TESTS = (
+    "tests/ops/test_accuracy.py",
+    "tests/ops/test_properties.py",
+    "-k",
+    "test_case and not matrix and not far or stay_in_bounds",
+)
 
 
 def _build(session: nox.Session, name: str, **settings: object) -> Path:
@@ -35,7 +42,7 @@ def _runtime_library(session: nox.Session, compiler: str | Path, name: str) -> P
 
 @nox.session
 def sanitize(session: nox.Session) -> None:
-    """Run the CPU kernels' tests under ASan and UBSan. Needs GCC."""
+    """Run the CPU kernels' tests under ASan and UBSan, or with `-- --short` some. Needs GCC."""
     install_project(session, "test")
     flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     library = _build(session, "sanitize", CMAKE_CXX_COMPILER="g++", CMAKE_CXX_FLAGS_RELEASE=flags)
@@ -44,8 +51,9 @@ def sanitize(session: nox.Session) -> None:
         str(_runtime_library(session, "g++", name)) for name in ("libasan.so", "libstdc++.so")
     )
     env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    tests = (*_KERNEL_TESTS, "--capture=sys", *session.posargs)
-    session.run("pytest", "-q", f"--cpu-library={library}", *tests, env=env)
+    others = [argument for argument in session.posargs if argument != "--short"]
+    tests = (*(_SHORT_TESTS if "--short" in session.posargs else _KERNEL_TESTS), *others)
+    session.run("pytest", "-q", f"--cpu-library={library}", "--capture=sys", *tests, env=env)
 
 
 @nox.session
