@@ -46,8 +46,8 @@ def _start(shapes: Any, name: str, device: torch.device) -> tuple[Any, str]:
     try:
         return workload, _digest(workload)
     except ValueError as error:
-        # How the core says that a plugin predates an operator.
-        if "pip install -U prefillkit-" not in str(error):
+        # How a plugin says that it predates an operator, or an argument.
+        if "; upgrade it" not in str(error):
             raise
         return None, LACKING
 

@@ -28,6 +28,9 @@ class Overhead:
 
 
 def measure_overhead(name: str, workload: Workload, rounds: int) -> Overhead:
+    # The first calls of a kind take longer, and would make each turn too short.
+    for _ in range(3):
+        workload.run()
     a, b = torch.ones(2, 16)
     calls: dict[str, Call] = {"ours": workload.run, "add": partial(torch.add, a, b)}
     timings = time_in_turns(calls, rounds, a.device)

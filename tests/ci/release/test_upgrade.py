@@ -10,7 +10,6 @@ from ci.release.clean_room import CleanRoom
 from ci.release.local_index import local_index
 from ci.release.rehearsal import pip_install, rehearse
 from ci.release.source import ROOT
-from ci.release.steps import ReleaseError
 from ci.toml import read_toml
 from prefillkit.ops.runtime.cpu import CpuBackend
 from tests.ci.release.stand_ins import make_wheel
@@ -18,13 +17,12 @@ from tests.ci.release.stand_ins import make_wheel
 EXTRA = 'Provides-Extra: cu13\nRequires-Dist: prefillkit-cu13>=0.1; extra == "cu13"\n'
 
 
-def core_wheel(folder, version, plugin_abi=1):
+def core_wheel(folder, version):
     files = {"prefillkit/ops/runtime/libprefillkit_cpu.so": CpuBackend().path.read_bytes()}
     packages = read_toml(ROOT / "pyproject.toml")["tool"]["scikit-build"]["wheel"]["packages"]
     for package, source in packages.items():
-        for path in (ROOT / source).rglob("*.py"):
+        for path in (*(ROOT / source).rglob("*.py"), *(ROOT / source).rglob("abi.h")):
             files[f"{package}/{path.relative_to(ROOT / source)}"] = path.read_text()
-    files["prefillkit/ops/runtime/plugins.py"] += f"OLDEST_PLUGIN_ABI = {plugin_abi}\n"
     return make_wheel(folder, version=version, files=files, headers=EXTRA)
 
 
@@ -41,17 +39,12 @@ def room(tmp_path):
     return CleanRoom(tmp_path)
 
 
-def test_a_plugin_comes_with_its_extra_and_outlives_a_compatible_core(tmp_path, room, capfd):
+def test_a_plugin_comes_with_its_extra_and_outlives_the_core(tmp_path, room, capfd):
     core, plugin = core_wheel(tmp_path, "0.1.0"), make_wheel(tmp_path, "cu13", "0.1.0")
     rehearse(room, [plugin.path, core.path], [core, plugin])
     assert "prefillkit-cu13 0.1.0 loads" in capfd.readouterr().out
 
     with local_index(tmp_path / "index") as index:
-        compatible = core_wheel(tmp_path / "index", "0.2.0")
-        assert list(pip_install(room, index, "-U", "prefillkit")) == [compatible.path.name]
+        later = core_wheel(tmp_path / "index", "0.2.0")
+        assert list(pip_install(room, index, "-U", "prefillkit")) == [later.path.name]
         assert "prefillkit-cu13 0.1.0 loads" in room.run("-m", "prefillkit", "doctor", show=False)
-
-        core_wheel(tmp_path / "index", "0.3.0", plugin_abi=2)
-        pip_install(room, index, "-U", "prefillkit")
-        with pytest.raises(ReleaseError, match="Run: pip install -U prefillkit-cu13"):
-            room.run("-m", "prefillkit", "doctor", show=False)

@@ -121,7 +121,7 @@ def compare(tmp_path, monkeypatch):
 
 
 def test_each_side_runs_its_own_wheel_and_what_the_previous_lacks_is_left_out(compare):
-    old = ["slower = changed = 1, 0.0; unplugged = 1, 'Run: pip install -U prefillkit-cu13'"]
+    old = ["slower = changed = 1, 0.0; unplugged = 1, 'it lacks this; upgrade it'"]
     new = ["slower = 1.15, 0.0; changed = new = unplugged = 1, -0.0", "moved = 1, 0.0"]
     (slower, changed), lacking = compare(new, old, "new", "slower", "moved", "changed", "unplugged")
     assert (slower["passed"], slower["same"], slower["ratio"]) == (False, True, pytest.approx(1.15))
