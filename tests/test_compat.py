@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from functools import partial
 from importlib import metadata
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch.nn.functional import conv1d, pad, silu, softplus
 
 from prefillkit import compat, ops
-from tests.ops.inputs import delta_tokens
+from tests.ops.inputs import chunk_call, delta_tokens, outcome
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
@@ -106,34 +107,133 @@ def test_default_and_in_kernel_gates():
         )
 
 
-def test_the_signature_is_flash_linear_attentions():
-    name = "fused_recurrent_gated_delta_rule"
-    source = metadata.distribution("fla-core").locate_file(
-        "fla/ops/gated_delta_rule/fused_recurrent.py"
-    )
+@pytest.mark.parametrize("file", ["chunk", "fused_recurrent"])
+def test_the_signature_is_flash_linear_attentions(file):
+    name = f"{file}_gated_delta_rule"
+    source = metadata.distribution("fla-core").locate_file(f"fla/ops/gated_delta_rule/{file}.py")
     (theirs,) = (
         node for node in ast.parse(source.read_text()).body if getattr(node, "name", "") == name
     )
-    assert list(inspect.signature(getattr(compat, name)).parameters) == [
-        a.arg for a in theirs.args.args
-    ]
+    ours = inspect.getfullargspec(getattr(compat, name)).args
+    assert ours == [a.arg for a in theirs.args.args]
 
 
-def test_options_that_the_kernels_lack_are_refused():
+@pytest.mark.parametrize("width", [2, 4])
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("tokens", [0, 2, 40])
+def test_a_token_reads_its_own_number_however_they_are_arranged(width, resumes, tokens):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(6, 5, tokens), torch.randn(5, width), torch.randn(5)
+    seq_idx, past = torch.randint(-1, 2, (6, tokens)), torch.randn(6, 5, width - 1) * resumes
+    expected = torch.zeros_like(x)
+    for row, t in (seq_idx >= 0).nonzero().tolist():
+        total = bias.clone()
+        for tap, source in enumerate(range(t - width + 1, t + 1)):
+            if seq_idx[row, max(source, 0)] == seq_idx[row, t]:
+                total += weight[:, tap] * (past if source < 0 else x)[row, :, source]
+        expected[row, :, t] = silu(total)
+    out = compat.causal_conv1d_fn(
+        x, weight, bias, seq_idx, past if resumes else None, activation="silu"
+    )
+    torch.testing.assert_close(out, expected, **CLOSE)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 7])
+@pytest.mark.parametrize("slots", [None, [4, -1, 0]])
+def test_a_ring_cache_gives_what_a_shifting_one_does(tokens, slots):
+    x, weight, pool = torch.randn(3, 20, tokens), torch.randn(20, 4), torch.randn(5, 20, 5)
+    pool, seen = pool if slots else pool[:3], torch.tensor([0, 3, 11], dtype=torch.int32)
+
+    def turned(pool, by):
+        pool = pool.clone()
+        for slot, count in zip(slots or range(3), by.tolist(), strict=True):
+            if slot >= 0:
+                pool[slot] = pool[slot].roll(count, 1)
+        return pool
+
+    rings, options = turned(pool, seen), {"activation": "silu", "conv_state_indices": slots}
+    out = compat.causal_conv1d_update(x, rings, weight, cache_seqlens=seen, **options)
+    assert torch.equal(out, compat.causal_conv1d_update(x, pool, weight, **options))
+    assert torch.equal(rings, turned(pool, seen + tokens))
+
+
+def test_hints_and_the_old_layout_name():
+    call = delta_tokens(20) | {"cu_seqlens": torch.tensor([0, 7, 20]), "output_final_state": True}
+    hints = {"cu_seqlens_cpu": call["cu_seqlens"], "chunk_indices": torch.zeros(2, 2).long()}
+    hints |= {"disable_recompute": True, "use_graph": True, "max_num_seqs": 2, "chunk_size": 16}
+    expected = ops.chunk_gated_delta_rule(**call, state_v_first=True)
+    for function, more in (
+        (compat.chunk_gated_delta_rule, hints),
+        (compat.fused_recurrent_gated_delta_rule, {}),
+    ):
+        results = function(**call, **more, transpose_state_layout=True)
+        torch.testing.assert_close(results, expected, rtol=0, atol=0)
+
+
+def test_the_operators_own_keywords_still_work():
+    call = chunk_call() | {"pad_slot_id": 0, "state_dtype": torch.float16}
+    assert outcome(compat.chunk_gated_delta_rule, call) == outcome(ops.chunk_gated_delta_rule, call)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_state_before_each_chunk(packed):
+    tokens = [t.view(2, 35, *t.shape[2:]) for t in delta_tokens(70, torch.float32).values()]
+    initial, options = torch.randn(2, 4, 48, 32), {"state_v_first": True}
+    expected = torch.stack(
+        [
+            ops.reference.chunk_gated_delta_rule(
+                *(t[:, :end] for t in tokens), None, initial, True, **options
+            )[1]
+            for end in (0, 16, 32)
+        ],
+        dim=1,
+    )
+    if packed:
+        *tokens, expected = (t.flatten(0, 1)[None] for t in (*tokens, expected))
+        options["cu_seqlens"] = [0, 35, 70]
+    _, final, states = compat.chunk_gated_delta_rule(
+        *tokens, initial_state=initial, return_intermediate_states=True, chunk_size=16, **options
+    )
+    assert final is None
+    torch.testing.assert_close(states, expected, **CLOSE)
+
+
+def test_gates_for_each_channel():
+    q, k, v, g, beta = delta_tokens(9, torch.float32).values()
+    gk, gv, betas = -torch.rand(1, 9, 4, 32), -torch.rand_like(v), torch.rand_like(v)
+    state, outs = torch.zeros(4, 32, 48), []
+    for t in range(9):
+        query, key = (x[0, t].repeat_interleave(2, 0) for x in (q, k))
+        state = state * (g[0, t, :, None, None] + gk[0, t, :, :, None] + gv[0, t, :, None]).exp()
+        change = betas[0, t] * (v[0, t] - torch.einsum("hk,hkv->hv", key, state))
+        state = state + key[..., None] * change[:, None]
+        outs.append(torch.einsum("hk,hkv->hv", query, state) / 32**0.5)
+    recurrent = partial(compat.fused_recurrent_gated_delta_rule, output_final_state=True)
+    expected = torch.stack(outs)[None], state[None]
+    torch.testing.assert_close(recurrent(q, k, v, g, gk, gv, betas), expected, **CLOSE)
+
+    # Equal in every channel, they are the kernels' own gates.
+    options = {"cu_seqlens": [0, 2, 8], "state_v_first": True, "use_qk_l2norm_in_kernel": True}
+    options |= {"beta": beta, "use_beta_sigmoid_in_kernel": True, "scale": 0.5}
+    results = recurrent(3 * q, k, v, gk=g[..., None].expand_as(gk), **options)
+    torch.testing.assert_close(results, recurrent(3 * q, k, v, g, **options), **CLOSE)
+
+
+def test_bad_options_are_refused():
     x, weight, state = torch.randn(1, 8, 2), torch.randn(8, 4), torch.zeros(1, 8, 3)
     tokens, numbers = delta_tokens(2), torch.zeros(1, 2, dtype=torch.int32)
     recurrent = compat.fused_recurrent_gated_delta_rule
     for message, call in {
-        "cache_seqlens": lambda: compat.causal_conv1d_update(
-            x, state, weight, cache_seqlens=numbers[0]
-        ),
+        "slot 1,": lambda: compat.causal_conv1d_update(x, state, weight, None, None, [0], [1]),
+        "cp_context": lambda: compat.chunk_gated_delta_rule(**tokens, cp_context=object()),
+        "unheard_of": lambda: compat.chunk_gated_delta_rule(**tokens, unheard_of=1),
         "conv_state has 2 columns": lambda: compat.causal_conv1d_update(x, state[..., 1:], weight),
         "activation is 'relu'": lambda: compat.causal_conv1d_fn(x, weight, activation="relu"),
         "5 taps": lambda: compat.causal_conv1d_fn(x, torch.randn(8, 5)),
-        "seq_idx was given": lambda: compat.causal_conv1d_fn(x, weight, None, numbers, state),
+        "seq_idx was given": lambda: compat.causal_conv1d_fn(x, weight, None, numbers, state, True),
         "final_states_out": lambda: compat.causal_conv1d_fn(x, weight, final_states_out=state),
         "requires grad": lambda: compat.causal_conv1d_fn(x, torch.nn.Parameter(weight)),
-        "gk was given": lambda: recurrent(**tokens, gk=tokens["k"]),
+        "gk has shape": lambda: recurrent(**tokens, gk=tokens["k"]),
         "A_log was given": lambda: recurrent(**tokens, A_log=torch.zeros(4)),
         "allow_neg_eigval": lambda: recurrent(**tokens, allow_neg_eigval=True),
         "head_first": lambda: recurrent(**tokens, head_first=True),

@@ -51,6 +51,7 @@ def causal_conv1d_qkv(
         q, k and v, each a contiguous [..., T, heads, head_dim] view of one buffer.
     """
     checks.check_int("head_dim", head_dim, 1)
+    checks.check_most("head_dim", head_dim, native.MOST_CHANNELS)
     for name, size in (("q_dim", q_dim), ("k_dim", k_dim), ("v_dim", v_dim)):
         checks.check_int(name, size, 0)
         if size % head_dim:
@@ -61,6 +62,7 @@ def causal_conv1d_qkv(
         raise ValueError(
             f"x has {x.shape[-1]} channels, expected q_dim + k_dim + v_dim = {channels}"
         )
+    checks.check_most("the number of channels", channels, native.MOST_CHANNELS)
     checks.check_tensor("weight", weight, FLOATS, device, (channels, "W"), (channels, 1, "W"))
     width = weight.shape[-1]
     if not 2 <= width <= 4:

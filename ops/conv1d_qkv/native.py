@@ -11,6 +11,7 @@ from ..runtime.selection import backend_for
 
 SILU = 1
 L2NORM = 2
+MOST_CHANNELS = 2**24
 ENTRY = EntryPoint("pk_conv1d_qkv", __file__)
 
 

@@ -6,6 +6,8 @@
 
 namespace pk {
 
+constexpr int64_t kMostChannels = 1 << 24;
+
 inline pk_conv1d_qkv_args validated(const pk_conv1d_qkv_args* given) {
   const pk_conv1d_qkv_args a = read_struct(given);
   if (a.flags & ~int64_t{PK_CONV1D_SILU | PK_CONV1D_L2NORM}) {
@@ -13,10 +15,11 @@ inline pk_conv1d_qkv_args validated(const pk_conv1d_qkv_args* given) {
   }
   require_tensor("x", a.x, Kind::kFloat, {kAnySize, kAnySize, kAnySize});
   const int64_t channels = a.x.shape[2], width = a.weight.shape[1];
+  require(channels <= kMostChannels, "D must be at most 2^24");
   require_tensor("weight", a.weight, Kind::kFloat, {channels, kAnySize});
   require(width >= 2 && width <= 4, "weight must have 2 to 4 taps");
   require_optional("bias", a.bias, Kind::kFloat, {channels});
-  require_tensor("out", a.out, Kind::kFloat, {a.x.shape[0] * a.x.shape[1] * channels});
+  require_tensor("out", a.out, Kind::kFloat, {elements_of(a.x, 3)});
   require(is_dense(a.x, 3, 1) && is_dense(a.out, 1, 1), "x and out need unit stride along D");
   require(a.head_dim > 0 && a.q_dim >= 0 && a.k_dim >= 0 && a.q_dim % a.head_dim == 0 &&
               a.k_dim % a.head_dim == 0 && a.q_dim <= channels - a.k_dim,

@@ -9,6 +9,8 @@ namespace pk {
 enum class DeltaMode { kChunk, kUpdate };
 
 constexpr int64_t kMaxDeltaHeadSize = 256;
+// Even without tokens, each head of each sequence is visited.
+constexpr int64_t kMostDeltaStates = 1 << 28;
 
 inline pk_gated_delta_args validated(const pk_gated_delta_args* given, DeltaMode mode) {
   const pk_gated_delta_args a = read_struct(given);
@@ -36,6 +38,8 @@ inline pk_gated_delta_args validated(const pk_gated_delta_args* given, DeltaMode
       "q, k and v need unit stride on their last axis, and out must be contiguous");
 
   const int64_t sequences = count_sequences(a.cu_seqlens, batch);
+  require(heads <= kMostDeltaStates / std::max<int64_t>(sequences, 1),
+          "the sequences times Hv must be at most 2^28");
   require_optional("initial_state", a.initial_state, Kind::kFloat,
                    {sequences, heads, key_size, value_size});
   require_optional("final_state", a.final_state, Kind::kFloat,

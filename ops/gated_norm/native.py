@@ -19,7 +19,7 @@ def _kernel(
     backend, out = backend_for(x.device), _allocate(x)
 
     def rows(tensor: Tensor) -> Tensor:
-        return backend.readable(tensor.reshape(-1, tensor.shape[-1]))
+        return backend.readable(tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1]))
 
     ENTRY(
         backend,

@@ -9,6 +9,8 @@ from torch.autograd import forward_ad
 from .replay import note_constant
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+#: The host reads the entries of an index argument, and an expanded tensor can have any number.
+MOST_ENTRIES = 2**24
 
 Indices = Tensor | Sequence[int] | Sequence[Sequence[int]]
 Flags = bool | Tensor | Sequence[bool]
@@ -81,6 +83,16 @@ def check_int(name: str, value: object, least: int = -(2**63)) -> None:
         raise ValueError(f"{name} is {value}, expected a 64-bit int of at least {least}")
 
 
+def check_most(what: str, size: int, most: int) -> None:
+    if size > most:
+        raise ValueError(f"{what} is {size}, expected at most {most}")
+
+
+def check_entries(name: str, indices: Tensor) -> None:
+    # Rows without columns are read too.
+    check_most(f"the size of {name}", max(indices.numel(), indices.shape[0]), MOST_ENTRIES)
+
+
 def check_bool(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}, expected True or False")
@@ -113,6 +125,7 @@ def as_indices(
     if not isinstance(given, Tensor):
         raise TypeError(f"{name} is {type(given).__name__}, expected a tensor or a list")
     check_tensor(name, given, dtypes, None if given.is_cpu else device, *shapes)
+    check_entries(name, given)
     return given
 
 
@@ -122,6 +135,7 @@ def as_sequences(
     """`cu_seqlens` as a tensor, and the number of sequences."""
     bounds = as_indices("cu_seqlens", cu_seqlens, device, ("N + 1",))
     if bounds is None:
+        check_most("the batch size", batch, MOST_ENTRIES)
         return None, batch
     if bounds.shape[0] == 0:
         raise ValueError("cu_seqlens is empty, expected N + 1 entries that start with 0")

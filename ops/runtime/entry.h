@@ -70,6 +70,16 @@ inline bool is_kind(int64_t dtype, Kind kind) {
   return dtype == PK_INT32 || dtype == PK_INT64 || (kind == Kind::kFlag && dtype == PK_BOOL);
 }
 
+// The product of a tensor's first `rank` sizes, none of which is negative.
+inline int64_t elements_of(const pk_tensor& tensor, int rank) {
+  int64_t product = 1;
+  for (int axis = 0; axis < rank; ++axis) {
+    require(!__builtin_mul_overflow(product, tensor.shape[axis], &product),
+            "a tensor's sizes must multiply to less than 2^63");
+  }
+  return product;
+}
+
 constexpr int64_t kAnySize = -1;
 
 inline void require_tensor(const char* name, const pk_tensor& tensor, Kind kind,
@@ -89,6 +99,7 @@ inline void require_tensor(const char* name, const pk_tensor& tensor, Kind kind,
     empty |= size == 0;
     ++axis;
   }
+  elements_of(tensor, axis);
   if (!empty && !tensor.data) fail(" is null");
 }
 
@@ -109,10 +120,15 @@ inline bool is_dense(const pk_tensor& tensor, int rank, int dense) {
 
 // Checks cu_seqlens against the batch size, and returns the number of sequences.
 inline int64_t count_sequences(const pk_tensor& cu_seqlens, int64_t batch) {
-  if (!present(cu_seqlens)) return batch;
-  require_tensor("cu_seqlens", cu_seqlens, Kind::kIndex, {kAnySize});
-  require(cu_seqlens.shape[0] >= 1 && batch == 1, "cu_seqlens needs an entry, and B = 1");
-  return cu_seqlens.shape[0] - 1;
+  constexpr int64_t kMostSequences = 1 << 24;
+  int64_t sequences = batch;
+  if (present(cu_seqlens)) {
+    require_tensor("cu_seqlens", cu_seqlens, Kind::kIndex, {kAnySize});
+    require(cu_seqlens.shape[0] >= 1 && batch == 1, "cu_seqlens needs an entry, and B = 1");
+    sequences = cu_seqlens.shape[0] - 1;
+  }
+  require(sequences <= kMostSequences, "there must be at most 2^24 sequences");
+  return sequences;
 }
 
 // A call that needs no workspace. Its arguments are checked before it is made.

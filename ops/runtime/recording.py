@@ -153,12 +153,8 @@ def _refill(given: Sequence[object], tape: Tape) -> tuple[list[object], list[tup
     kept, places = list(given), []
     for place, value in enumerate(given):
         if isinstance(value, Tensor) and not any(value is t for t in tape.constants):
-            matches = [value is t for t in tape.arguments.values()]
-            # One tensor given twice could stand for either argument next time.
-            if sum(matches) != 1:
-                raise _NotRepeatableError
             kept[place] = None
-            places.append((place, matches.index(True)))
+            places.append((place, _position(value is t for t in tape.arguments.values())))
     return kept, places
 
 
@@ -170,6 +166,9 @@ def _views(result: object, buffers: list[Tensor]) -> Callable[[list[Tensor]], An
         kind, parts = type(result), [_views(part, buffers) for part in result]
         return lambda buffers: kind([part(buffers) for part in parts])
     assert isinstance(result, Tensor)
+    if not result.numel():
+        allocate = _allocator(result)
+        return lambda _: allocate()
     index = _position(t.untyped_storage() is result.untyped_storage() for t in buffers)
     buffer = buffers[index]
     geometry = tuple(result.shape), result.stride(), result.storage_offset()

@@ -6,10 +6,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from . import replay
+from . import replay, written_views
 
 _LIBRARY = torch.library.Library("prefillkit", "DEF")  # type: ignore[no-untyped-call]
 _Kernel = TypeVar("_Kernel", bound=Callable[..., object])
+_GEOMETRY = inspect.Parameter(
+    "geometry", inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=list[int] | None
+)
 
 
 def register(
@@ -32,27 +35,34 @@ def register(
     kept = [each for each in signature.parameters.values() if each.name not in without]
     names, fake_names = [each.name for each in kept], inspect.signature(fake).parameters
 
-    def run(*values: Any) -> object:
-        arguments = dict(zip(names, values, strict=True))
+    # Here too, because a compiled graph calls the operator and not the public function.
+    @replay.replayed
+    def compute(**arguments: Any) -> object:
         results = kernel(**arguments)
-        written = [t for field in writes for t in _as_list(arguments[field])]
         # torch counts only its own writes, and autograd relies on the count to notice stale values.
-        torch.autograd.graph.increment_version(written)
+        for field in writes:
+            torch.autograd.graph.increment_version(arguments[field])
         replay.note_results(results, writes)
         return results
 
+    def run(*values: Any) -> object:
+        arguments = dict(zip(names, values, strict=False))
+        if len(values) > len(names):
+            written_views.rebuild_views(arguments, writes, values[-1])
+        return compute(**arguments)
+
     def run_fake(*values: Any) -> object:
-        return fake(**{n: v for n, v in zip(names, values, strict=True) if n in fake_names})
+        return fake(**{n: v for n, v in zip(names, values, strict=False) if n in fake_names})
 
     # The dispatcher drops trailing arguments that equal their defaults.
-    required = [each.replace(default=each.empty) for each in kept]
-    vars(run)["__signature__"] = signature.replace(parameters=required)
+    parameters = [each.replace(default=each.empty) for each in kept]
+    parameters += [_GEOMETRY] if writes else []
+    vars(run)["__signature__"] = signature.replace(parameters=parameters)
     schema = torch.library.infer_schema(run, mutates_args=writes, op_name=name)
     _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"prefillkit::{name}", run_fake, lib=_LIBRARY)
-    return cast(_Kernel, getattr(torch.ops.prefillkit, name).default)
-
-
-def _as_list(tensors: torch.Tensor | list[torch.Tensor]) -> list[torch.Tensor]:
-    return tensors if isinstance(tensors, list) else [tensors]
+    operator = getattr(torch.ops.prefillkit, name).default
+    if writes:
+        written_views.pass_bases(operator, names, writes, _LIBRARY)
+    return cast(_Kernel, operator)

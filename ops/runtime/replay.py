@@ -13,7 +13,7 @@ import inspect
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -69,11 +69,23 @@ class _Variant:
     """Calls that are alike. The second is recorded, because many kinds of call come only once."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        # It compares their dispatch keys too, and so their devices and layouts.
-        guards = COMPILER_HELPERS.TensorGuards
-        self.matches = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        self.matches = _guard(tensors)
         self.tried = False
         self.recording: Recording | None = None
+
+
+def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Whether other tensors are like these, down to their dispatch keys and which are the same."""
+    identities = list(map(id, tensors))
+    firsts = [identities.index(identity) for identity in identities]
+    distinct, in_full = _picker(sorted(set(firsts))), _picker(firsts)
+    # torch's test fails if it is given one tensor twice.
+    check: Callable[..., bool] = COMPILER_HELPERS.TensorGuards(
+        *distinct(tuple(tensors)), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    if len(set(firsts)) == len(firsts):
+        return check
+    return lambda *others: all(map(is_, others, in_full(others))) and check(*distinct(others))
 
 
 def replayed(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -82,7 +94,7 @@ def replayed(function: Callable[_P, _R]) -> Callable[_P, _R]:
     positional = list(inspect.signature(function).parameters)
 
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if torch.compiler.is_compiling() or _is_observed():
+        if torch.compiler.is_compiling() or _is_observed() or _thread.tape is not None:
             return function(*args, **kwargs)
         values: tuple[Any, ...] = (*args, *kwargs.values())
         # With the types, because True, 1 and 1.0 are equal but not all allowed.

@@ -42,6 +42,7 @@ def fused_transpose_split_quant(
     counts = _as_counts(tokens_per_expert)
 
     if out is None:
+        counts = _unspecialised(counts)
         flat, scales = native.quantise(x, counts, pow_2_scales)
         parts = flat.view(_FP8).split_with_sizes([columns * count for count in counts])
         return (
@@ -66,6 +67,7 @@ def _as_counts(given: Sequence[int] | Tensor) -> list[int]:
     if isinstance(given, Tensor):
         dtypes = (torch.int32, torch.int64)
         checks.check_tensor("tokens_per_expert", given, dtypes, None, ("experts",))
+        checks.check_entries("tokens_per_expert", given)
         if not given.is_cpu:
             raise ValueError(f"tokens_per_expert is on {given.device}, expected the CPU or a list")
         return given.tolist()
@@ -74,6 +76,15 @@ def _as_counts(given: Sequence[int] | Tensor) -> list[int]:
     for expert, count in enumerate(given):
         checks.check_int(f"tokens_per_expert[{expert}]", count, 0)
     return list(given)
+
+
+def _unspecialised(counts: list[int]) -> list[int]:
+    """Counts that vary, as data. torch.compile would make a graph for each pattern of 0 and 128."""
+    if not torch.compiler.is_compiling():
+        return counts
+    if all(torch.fx.experimental.symbolic_shapes.has_static_value(count) for count in counts):
+        return counts
+    return torch.tensor(counts, device="cpu").tolist()
 
 
 def _check_targets(

@@ -75,9 +75,8 @@ def test_any_split_of_the_scans(spec, blocks):
 @pytest.mark.parametrize("channels", [16, 400, 3600])
 def test_plain_convolution(route, flags, channels):
     x, weight = torch.randn(2, 37, channels).half(), torch.randn(channels, 4).half()
-    options = (None, 0, 0, 1, flags, None, None, None, None, False, False, None, -1)
     with route_cpu_tensors(EmulatedNpu(route, 3)):
-        actual = native.conv1d_qkv(x, x.dtype, weight, *options)
+        actual = native.conv1d_qkv(x, weight, 0, 0, 1, flags, None, None, x.dtype)
     exact = torch.conv1d(x.double().mT, weight.double()[:, None], padding=3, groups=channels)
     exact = exact[..., :37].mT
     exact = torch.nn.functional.silu(exact) if flags else exact

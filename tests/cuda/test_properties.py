@@ -131,11 +131,8 @@ def test_the_cache_keeps_every_bit(gpu):
 @pytest.mark.parametrize("activation", [False, True])
 def test_the_plain_convolution(gpu, channels, activation):
     x, weight = torch.randn(1, 50, channels).bfloat16(), torch.randn(channels, 4).bfloat16()
-    no_cache = (None, None, None, None, False, False, None, -1)
     with route_cpu_tensors(gpu):
-        out = torch.ops.prefillkit._conv1d_qkv(
-            x, x.dtype, weight, None, 0, 0, 1, int(activation), *no_cache
-        )
+        out = torch.ops.prefillkit._conv1d_qkv(x, weight, 0, 0, 1, activation, None, None, x.dtype)
     exact = torch.conv1d(x.mT.double(), weight[:, None].double(), padding=3, groups=channels)
     exact = exact[..., :50].mT
     exact = torch.nn.functional.silu(exact) if activation else exact

@@ -37,6 +37,17 @@ def test_quantisation_of_known_values(target):
     assert rounded[0].tolist() == [1, 2**-7, 2**-127, 1]
 
 
+@pytest.mark.parametrize("offset", [0, 1, 16, 32])
+def test_a_large_quantisation_into_any_address(target, offset):
+    # Past 4 MiB the kernel streams its stores, which fault unless they are aligned.
+    x = torch.randn(128, 40).bfloat16().repeat(1, 1000)
+    out = torch.empty(x.numel() + offset, dtype=torch.float8_e4m3fn)[offset:].view(-1, 128)
+    with target.running():
+        ops.fused_transpose_split_quant(x, [128], out=([out], [torch.empty(1, 40000)]))
+    (expected,), _ = ops.reference.fused_transpose_split_quant(x[:, :40], [128])
+    assert torch.equal(out.view(torch.uint8), expected.view(torch.uint8).repeat(1000, 1))
+
+
 def test_convolution_output_past_2_31_elements(huge, target):
     rows = 2**31 // 1024 + 40
     x, weight = torch.randn(1, 1024).bfloat16().expand(rows, -1), torch.randn(1024, 4)

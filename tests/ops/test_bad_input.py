@@ -31,6 +31,7 @@ BAD_BOUNDS = [
     ({"cu_seqlens": []}, "cu_seqlens is empty"),
     ({"cu_seqlens": 12}, "cu_seqlens is int"),
     ({"cu_seqlens": torch.zeros(3, dtype=torch.int64, device="meta")}, "cu_seqlens is on meta"),
+    ({"cu_seqlens": torch.tensor([0]).expand(2**24 + 1)}, "size of cu_seqlens .* at most 16777216"),
     ({"pad_slot_id": None}, "pad_slot_id is NoneType"),
 ]
 WIDE = {"conv_states": bf16(4, 128, 11), "history": "first"}
@@ -47,6 +48,7 @@ BAD_CONV = [
     ({"weight": bf16(128, 2, 4)}, "weight has shape"),
     ({"weight": bf16(128, 4, device="meta")}, "weight is on meta, expected cpu"),
     ({"bias": bf16(64)}, "bias has shape"),
+    ({"head_dim": 2**58}, "head_dim is 288230376151711744, expected at most 16777216"),
     ({"head_dim": 0}, "head_dim is 0"),
     ({"q_dim": 16, "k_dim": 48}, "q_dim is 16, expected a multiple of head_dim"),
     ({"q_dim": -32, "k_dim": 96}, "q_dim is -32"),
@@ -79,6 +81,11 @@ BAD_DELTA = [
     ({"g": torch.zeros(1, 12, 2)}, "g has shape"),
     ({"g": torch.zeros(1, 12, 4, requires_grad=True)}, "g requires grad"),
     ({"beta": torch.zeros(1, 12, 4, dtype=torch.int32)}, "beta is torch.int32"),
+    ({"A_log": torch.zeros(4)}, "A_log was given, but it needs use_gate_in_kernel"),
+    ({"use_gate_in_kernel": True}, "A_log are expected"),
+    ({"use_gate_in_kernel": True, "A_log": torch.zeros(2)}, "A_log has shape"),
+    ({"allow_neg_eigval": True}, "it needs use_beta_sigmoid_in_kernel"),
+    ({"use_beta_sigmoid_in_kernel": 1}, "use_beta_sigmoid_in_kernel is 1"),
     ({"scale": "1"}, "scale is str"),
     ({"state_v_first": None}, "state_v_first is None"),
     ({"state_v_first": True}, "states has shape"),

@@ -7,11 +7,11 @@ import torch
 
 from prefillkit import ops
 from prefillkit.ops.runtime import plugins
-from prefillkit.ops.runtime.abi import Context
+from prefillkit.ops.runtime.abi import DTYPE_CODES, Context
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.selection import load_backend, route_cpu_tensors
-from tests.ops.inputs import conv_call
+from tests.ops.inputs import conv_call, delta_tokens
 
 
 @pytest.fixture
@@ -55,6 +55,24 @@ def test_a_plugin_serves_the_operators_that_it_has(install):
     assert backend.calls == 1
     with pytest.raises(ValueError, match=r"lacks the operator later.* -U prefillkit-cu13"):
         backend.run("pk_later", Context(), torch.device("cpu"))
+
+
+def test_a_plugin_of_abi_1_gets_its_gates_computed():
+    class Earlier(CpuBackend):
+        def launch(self, entry, args, context):
+            assert args.g.dtype == DTYPE_CODES[torch.float32]
+            assert not any(bytes(args)[type(args).A_log.offset :])
+            super().launch(entry, args, context)
+
+    backend, call = Earlier(), delta_tokens(20, torch.float32)
+    backend.abi_version = 1
+    call |= {"g": call["g"].half(), "A_log": torch.randn(4), "dt_bias": torch.randn(4)}
+    call |= {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+    with route_cpu_tensors(backend):
+        for _ in range(4):
+            call["g"] = torch.randn_like(call["g"])
+            results = ops.chunk_gated_delta_rule(**call)
+            torch.testing.assert_close(results, ops.reference.chunk_gated_delta_rule(**call))
 
 
 def test_a_damaged_plugin_is_named(install):

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._dynamo.testing
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -94,6 +95,65 @@ def test_inductor_updates_the_pools():
     torch.testing.assert_close(
         compiled(*map(cloned, inputs)), layer(*map(cloned, inputs)), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_writes_the_right_part_of_a_larger_pool(dynamic):
+    def layer(conv_pools, pools, bytes_, scales, n):
+        out = [bytes_[n, 1:].view(40, 128)], [scales[n : n + 1]]
+        return (
+            ops.causal_conv1d_qkv(**conv | {"conv_states": conv_pools[n].mT}),
+            ops.chunk_gated_delta_rule(**delta | {"states": pools[1:5, 0]})[0],
+            ops.gated_delta_rule_update(**decode | {"states": pools[:4, n]}),
+            ops.fused_transpose_split_quant(**quant, out=out)[1],
+        )
+
+    def run(function, n):
+        # The inputs are views with offsets of their own, which change between calls.
+        copies = [t.clone() for t in wholes]
+        results = function(*(t[n : n + 6] for t in copies), n)
+        return results, [t.float() for t in copies]
+
+    conv, delta, decode, quant = conv_call(), chunk_call(), update_call(), quant_call((128,))
+    wholes = (
+        torch.randn(9, 4, 3, 128),
+        torch.randn(9, 4, 4, 32, 48),
+        torch.zeros(9, 40 * 128 + 1).to(torch.float8_e4m3fn),
+        torch.zeros(9, 40),
+    )
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=dynamic)
+    for n in (2, 3) if dynamic else (2,):
+        torch.testing.assert_close(run(compiled, n), run(layer, n), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_changing_counts_share_a_graph(backend):
+    torch.compiler.reset()
+    counter = torch._dynamo.testing.CompileCounterWithBackend(backend)
+    quantise = ops.fused_transpose_split_quant
+    compiled = torch.compile(quantise, fullgraph=True, backend=counter)
+    for counts in ((256, 384, 0), (384, 0, 384), (0, 128, 128), (128, 256, 0), (0, 0, 384)):
+        assert outcome(compiled, call := quant_call(counts)) == outcome(quantise, call)
+    assert counter.frame_count == 2
+
+
+def test_a_stale_pool_is_noticed_by_autograd():
+    call, weight = update_call(), torch.ones((), requires_grad=True)
+    loss = (call["states"] * weight).sum()
+    ops.gated_delta_rule_update(**call)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("name", ["conv-stateless", "chunk", "quant"])
+def test_a_call_without_a_pool_is_functional(name):
+    # torch lets only such an operator have an autograd rule.
+    function, call = calls()[name]
+    with Recorder() as recorder:
+        function(**call)
+    (operator,) = [operator for operator, _ in recorder.seen if operator.namespace == "prefillkit"]
+    assert torch._library.utils.is_functional_schema(operator._schema)
 
 
 def test_a_forward_mode_tangent_is_refused():

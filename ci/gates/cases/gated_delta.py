@@ -21,6 +21,8 @@ _HARD_GATES = ("identical-keys", "extreme")
 _LARGEST_ERROR = 2**-8
 #: The heads of a shorter sequence are judged together.
 _FEW_TOKENS = 16
+_RAW_DECAY, _RAW_BETA = ("use_gate_in_kernel", "A_log"), ("use_beta_sigmoid_in_kernel",)
+_RAW_GATES = (*_RAW_DECAY, "dt_bias", *_RAW_BETA, "allow_neg_eigval")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Delta:
     beta_dtype: torch.dtype | None = None
     #: "slow" or "fast" decay, or one of _HARD_GATES.
     gates: str = "slow"
+    #: The keywords with which g and beta are raw projections: any of _RAW_GATES.
+    raw: tuple[str, ...] = ()
+    #: With `l2norm`. At 1e-4, a head's sum of squares is near the norm's epsilon.
+    key_magnitude: float = 1.0
     value_magnitude: float = 1.0
     state_magnitude: float = 0.1
     l2norm: bool = False
@@ -70,7 +76,7 @@ class Delta:
         """q, k, v, g and beta."""
         used = sum(self.lengths)
         rows = used + self.unused_rows
-        q, k = torch.randn(2, rows, self.key_heads, self.key_size)
+        q, k = torch.randn(2, rows, self.key_heads, self.key_size) * self.key_magnitude
         if not self.l2norm:
             q, k = normalize(q, dim=-1), normalize(k, dim=-1)
         v = torch.randn(rows, self.heads, self.value_size) * self.value_magnitude
@@ -82,12 +88,24 @@ class Delta:
             k, g, beta = k[:1].expand_as(k), torch.zeros_like(g), 0.9 + 0.1 * beta
         elif self.gates == "extreme":
             g = torch.where(torch.rand_like(g) < 0.1, -316.0, g)
+        if "A_log" in self.raw:
+            # Both tails of softplus too, where a naive formula rounds to zero or overflows.
+            g = (3 * torch.randn_like(g)).to(self.dtype)
+            g[::17], g[5::17] = -30, 100
+        if "use_beta_sigmoid_in_kernel" in self.raw:
+            beta = 2 * torch.randn_like(beta)
+            beta[3::19], beta[7::19] = -100, 100
         tokens = [t.to(self.dtype, copy=True) for t in (q, k, v)]
         tokens += [g, beta.to(self.beta_dtype or self.dtype)]
         for tensor in tokens:
             tensor[used:] = torch.nan
         batch = len(self.lengths) if self.batched else 1
         return [t.unflatten(0, (batch, rows // batch)) for t in tokens]
+
+    def draw_gate_option(self, name: str) -> Tensor | bool:
+        if name == "A_log":
+            return torch.linspace(-7, -4, self.heads)
+        return torch.randn(self.heads, 2).to(self.dtype)[:, 0] if name == "dt_bias" else True
 
     def draw_states(self) -> tuple[Tensor, dict[str, Any]]:
         """The initial states or the pool, and the other arguments of a call."""
@@ -98,6 +116,7 @@ class Delta:
             "state_v_first": self.v_first,
             "pad_slot_id": self.pad_slot_id,
         }
+        options |= {name: self.draw_gate_option(name) for name in self.raw}
         if not self.batched and (count > 1 or self.unused_rows):
             options["cu_seqlens"] = case.bounds(self.lengths)
         pool_size, slots = count, torch.arange(count)
@@ -176,6 +195,14 @@ class Delta:
                 yield error.abs().max() / _LARGEST_ERROR
 
 
+def _norms_and_gates(spec: Delta) -> Iterator[tuple[str, Delta]]:
+    yield "l2norm-epsilon", replace(spec, l2norm=True, key_magnitude=1e-4)
+    for dtype, name in DTYPE_NAMES.items():
+        yield f"{name}-raw-gates", replace(spec, dtype=dtype, raw=_RAW_GATES)
+    yield "raw-decay", replace(spec, raw=_RAW_DECAY, layout="sliced")
+    yield "raw-beta", replace(spec, raw=_RAW_BETA)
+
+
 def _chunk() -> Iterator[tuple[str, Delta]]:
     ragged = Delta((1, 64, 0, 15, 131))
     for dtype, gates in product(DTYPE_NAMES, ("slow", "fast", *_HARD_GATES)):
@@ -198,6 +225,7 @@ def _chunk() -> Iterator[tuple[str, Delta]]:
     for layout in ("sliced", "unaligned", "transposed", "far"):
         yield f"tokens-{layout}", Delta((40,), 2, 2, layout=layout)
         yield f"pool-{layout}", Delta((20, 30), states="pool", state_layout=layout)
+    yield from _norms_and_gates(Delta((70, 9)))
     yield "no-state", Delta(states="none")
     yield "v-first", replace(ragged, heads=1, v_first=True)
     yield "v-first-pool", replace(ragged, heads=1, v_first=True, states="pool")
@@ -230,6 +258,7 @@ def _update() -> Iterator[tuple[str, Delta]]:
         yield f"size-{key_size}-{value_size}-{'v' if v_first else 'k'}-first", spec
     yield "ragged", Delta((3, 0, 1, 20), states="update", unused_rows=5, gates="fast")
     yield "extreme", Delta((9, 20), states="update", gates="extreme")
+    yield from _norms_and_gates(Delta((1, 9), states="update"))
     yield "l2norm", replace(decode, l2norm=True, scale=0.3)
     yield "no-indices", replace(decode, slots=(), pad_slot_id=0)
     yield "padding-slot-0", replace(decode, slots=(0, 3, -1, 0, 2), pad_slot_id=0)

@@ -56,7 +56,8 @@ class ConvJob {
         rows_(args.x.shape[0] * tokens_),
         width_(args.weight.shape[1]),
         sequences_(sequence_count(args.cu_seqlens, args.x.shape[0])),
-        head_((args.flags & PK_CONV1D_L2NORM) && args.q_dim + args.k_dim ? args.head_dim : 0),
+        head_((args.flags & PK_CONV1D_L2NORM) && rows_ && args.q_dim + args.k_dim ? args.head_dim
+                                                                                  : 0),
         slab_channels_(rows_ >= kTaskTokens ? kWideSlab : kNarrowSlab),
         longest_piece_(round_up(max(head_, kPlainPiece), kPairLanes)),
         filters_(arena.take<Filters>(max(slab_channels_, longest_piece_) / kPairLanes)),
@@ -67,6 +68,7 @@ class ConvJob {
   int64_t most_workers() const { return (rows_ + 8 * sequences_) * a_.x.shape[2] >> 14; }
 
   void run(const Worker& worker) {
+    if (a_.out.shape[0] == 0) return;
     with_type(a_.x.dtype, [&](auto in) { direct_ = convolve_for<decltype(in), kTileTokens>(a_); });
     zero(reinterpret_cast<float*>(result_), longest_piece_ * kTileTokens);
     int64_t slabs = 0;

@@ -55,7 +55,7 @@ class GatedNorm {
   GatedNorm(const pk_gated_norm_args& args, Arena& arena)
       : a_(args),
         width_(args.x.shape[1]),
-        normalises_(args.weight.dtype != PK_ABSENT),
+        normalises_(args.weight.dtype != PK_ABSENT && args.x.shape[0] > 0),
         weights_(arena.take(normalises_ ? round_up(width_, kPairLanes) : 0)) {}
 
   // About 10 us of work for each.

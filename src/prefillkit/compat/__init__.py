@@ -1,0 +1,15 @@
+"""Drop-in functions for code written against causal-conv1d or flash-linear-attention.
+
+They are forward-only. Every argument is honoured, or refused by name, or is a hint that changes no
+result.
+"""
+
+from .convolution import causal_conv1d_fn, causal_conv1d_update
+from .delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+
+__all__ = [
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "fused_recurrent_gated_delta_rule",
+]

@@ -1,0 +1,204 @@
+"""causal-conv1d's functions."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..models.packing import bounds_of
+from ..ops.conv1d_qkv import native
+from ..ops.runtime import checks, indices
+from ..ops.runtime.checks import FLOATS
+from ..ops.runtime.replay import replayed
+
+_INTEGERS = (torch.int32, torch.int64)
+
+
+def _check_filter(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> None:
+    checks.check_most("the batch size", x.shape[0], checks.MOST_ENTRIES)
+    checks.check_most("the number of channels", x.shape[1], native.MOST_CHANNELS)
+    checks.check_tensor("weight", weight, FLOATS, x.device, (x.shape[1], "W"))
+    if not 2 <= weight.shape[1] <= 4:
+        raise ValueError(f"weight has {weight.shape[1]} taps, expected 2 to 4")
+    if bias is not None:
+        checks.check_tensor("bias", bias, FLOATS, x.device, (x.shape[1],))
+    if activation not in (None, "silu", "swish"):
+        raise ValueError(f'activation is {activation!r}, expected None, "silu" or "swish"')
+
+
+@replayed
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu: bool,
+    cu_seqlens: Tensor | None,
+    conv_states: Tensor | None,
+    cache_indices: Tensor | None,
+) -> Tensor:
+    operator: Callable[..., Tensor] = native.conv1d_qkv
+    if conv_states is not None:
+        operator = partial(
+            native.conv1d_qkv_pool,
+            conv_states=conv_states,
+            cache_indices=cache_indices,
+            has_initial_state=None,
+            all_have_state=True,
+            history="last",
+            num_accepted_tokens=None,
+            pad_slot_id=-1,
+        )
+    return operator(
+        x=x,
+        weight=weight,
+        q_dim=0,
+        k_dim=0,
+        head_dim=1,
+        flags=native.SILU if silu else 0,
+        bias=bias,
+        cu_seqlens=cu_seqlens,
+        out_dtype=x.dtype,
+    )
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    *,
+    bounds: Tensor | None = None,
+    states: Tensor | None = None,
+    slots: Tensor | None = None,
+) -> Tensor:
+    """The plain convolution of [B, D, T], with channels last in memory only if x has them so."""
+    tokens = x.mT if bounds is None else x.mT.flatten(0, 1)[None]
+    out = _run(tokens, weight, bias, bool(activation), bounds, states, slots).view(x.mT.shape).mT
+    return out if x.stride(1) == 1 else out.contiguous()
+
+
+def causal_conv1d_fn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    return_final_states: bool = False,
+    final_states_out: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """causal-conv1d's function of this name. x is [B, D, T], and states are [B, D, W - 1]."""
+    checks.check_tensor("x", x, FLOATS, None, ("B", "D", "T"))
+    _check_filter(x, weight, bias, activation)
+    (batch, channels, tokens), past = x.shape, weight.shape[1] - 1
+    if not return_final_states:
+        checks.refuse_without("return_final_states=True", final_states_out=final_states_out)
+    shape = (batch, channels, past)
+    if initial_states is not None:
+        checks.check_tensor("initial_states", initial_states, FLOATS, x.device, shape)
+    if seq_idx is not None:
+        if return_final_states:
+            raise ValueError("seq_idx was given, so there can be no final states")
+        checks.check_tensor("seq_idx", seq_idx, _INTEGERS, x.device, (batch, tokens))
+        return _convolve_packed(x, weight, bias, activation, seq_idx, initial_states)
+
+    if final_states_out is not None:
+        checks.check_pool("final_states_out", final_states_out, x.device, shape)
+    states = None
+    if initial_states is not None:
+        states = initial_states.clone()
+    elif return_final_states:
+        states = x.new_zeros(batch, past, channels).mT
+    out = _convolve(x, weight, bias, activation, states=states)
+    if states is None or not return_final_states:
+        return out
+    return out, states.to(x.dtype) if final_states_out is None else final_states_out.copy_(states)
+
+
+def _convolve_packed(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    seq_idx: Tensor,
+    initial_states: Tensor | None,
+) -> Tensor:
+    """A token reads those in its window that have its number. A negative one gives zeros."""
+    out = _convolve(x, weight, bias, activation, bounds=bounds_of(seq_idx))
+    # That took each run of one number alone. A few tokens also read the initial states, which
+    # count as the first token's, or an earlier run of their number. Those are done again.
+    width, tokens = weight.shape[1], seq_idx.shape[1]
+    if tokens:
+        before = seq_idx[:, :1] if initial_states is not None else seq_idx.new_full((len(x), 1), -1)
+        numbers = torch.cat([before.expand(-1, width - 1), seq_idx], dim=1).unfold(1, width, 1)
+        reads = numbers == seq_idx[..., None]
+        places = torch.arange(1 - width, tokens, device=x.device).unfold(0, width, 1)
+        again = (reads[..., :-1] & ~reads[..., 1:]).any(2) | (reads & (places < 0)).any(2)
+        row, token = (again & (seq_idx >= 0)).nonzero(as_tuple=True)
+        if len(row):
+            columns = places[token]
+            windows = x[row[:, None], :, columns.clamp_min(0)]
+            if initial_states is not None:
+                stored = initial_states[row[:, None], :, columns.clamp_max(-1)]
+                windows = torch.where(columns[..., None] < 0, stored, windows)
+            windows = torch.where(reads[row, token, :, None], windows, 0).mT
+            out[row, :, token] = _convolve(windows, weight, bias, activation)[..., -1].to(x.dtype)
+    return out.masked_fill_(seq_idx[:, None] < 0, 0)
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
+) -> Tensor:
+    """causal-conv1d's function of this name. x is [B, D] or [B, D, T]; `conv_state` is updated."""
+    checks.check_tensor("x", x, FLOATS, None, ("B", "D"), ("B", "D", "T"))
+    _check_filter(x, weight, bias, activation)
+    batch, channels = x.shape[:2]
+    slots = checks.as_indices("conv_state_indices", conv_state_indices, x.device, (batch,))
+    pool_shape = (batch if slots is None else "slots", channels, "L")
+    checks.check_pool("conv_state", conv_state, x.device, pool_shape)
+    if conv_state.shape[2] < weight.shape[1] - 1:
+        raise ValueError(f"conv_state has {conv_state.shape[2]} columns, expected at least W - 1")
+    steps = x if x.ndim == 3 else x[..., None]
+    if cache_seqlens is None:
+        out = _convolve(steps, weight, bias, activation, states=conv_state, slots=slots)
+    else:
+        seen = checks.as_indices("cache_seqlens", cache_seqlens, x.device, (batch,))
+        assert seen is not None
+        out = _convolve_on_ring(steps, weight, bias, activation, conv_state, slots, seen)
+    return out if x.ndim == 3 else out[..., 0]
+
+
+def _convolve_on_ring(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    rings: Tensor,
+    slots: Tensor | None,
+    seen: Tensor,
+) -> Tensor:
+    """A sequence's token number n is in column n % L of its slot."""
+    (batch, _, tokens), columns, past = x.shape, rings.shape[2], weight.shape[1] - 1
+    rows = torch.arange(batch, device=x.device)
+    if slots is None:
+        slots, live = rows, rows
+    else:
+        if not torch.compiler.is_compiling():
+            indices.check_slots("conv_state_indices", slots, len(rings), -1)
+        slots = slots.to(x.device)
+        live = ((slots >= 0) & (slots < len(rings))).nonzero()[:, 0]
+    slot, seen = slots[live, None], seen.to(x.device)[live, None]
+    history = rings[slot, :, (seen + torch.arange(-past, 0, device=x.device)) % columns].mT
+    # The kernel gives zeros for the rows that are left as padding.
+    places = torch.full_like(rows, -1).index_copy_(0, live, rows[: len(live)])
+    out = _convolve(x, weight, bias, activation, states=history, slots=places)
+    kept = torch.arange(max(tokens - columns, 0), tokens, device=x.device)
+    rings[slot, :, (seen + kept) % columns] = x[live[:, None], :, kept].to(rings.dtype)
+    return out

@@ -1,0 +1,249 @@
+"""A repeated call skips its Python, and must be no different for that."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from prefillkit import ops
+from prefillkit.ops.gated_norm import gated_norm
+from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.recording import Recording
+from prefillkit.ops.runtime.selection import route_cpu_tensors
+from tests.ops.inputs import chunk_call, conv_call, delta_tokens, outcome, quant_call, update_call
+from tests.ops.test_torch_library import Recorder
+
+CONV, UPDATE = ops.causal_conv1d_qkv, ops.gated_delta_rule_update
+
+
+def raw_gates():
+    flags = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
+    return flags | {"A_log": torch.randn(4), "dt_bias": torch.randn(4)}
+
+
+def norm_call():
+    tensors = {"x": torch.randn(2, 3, 40), "weight": torch.randn(40), "gate": torch.randn(2, 3, 40)}
+    return tensors | {"eps": 1e-6, "weight_offset": 1.0}
+
+
+CALLS = {
+    "conv": (CONV, conv_call),
+    "conv-lists": (CONV, lambda: conv_call() | {"cache_indices": [3, 0], "history": "first"}),
+    "chunk": (
+        ops.chunk_gated_delta_rule,
+        lambda: delta_tokens(20) | {"output_final_state": True, "state_v_first": True},
+    ),
+    "chunk-pool": (ops.chunk_gated_delta_rule, chunk_call),
+    "update": (UPDATE, lambda: update_call() | raw_gates()),
+    "verify": (
+        UPDATE,
+        lambda: update_call((2, 1)) | {"state_indices": torch.randperm(4).view(2, 2)},
+    ),
+    "quant": (ops.fused_transpose_split_quant, lambda: quant_call((0, 128, 256, 0))),
+    "norm": (gated_norm, norm_call),
+}
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The recordings that ran. A backend of its own keeps this test's apart from the others'."""
+    ran, run = [], Recording.run
+    monkeypatch.setattr(Recording, "run", lambda self, t: (ran.append(self), run(self, t))[1])
+    with route_cpu_tensors(CpuBackend()):
+        yield ran
+
+
+def in_full(function):
+    """The function as it runs when nothing is replayed."""
+
+    def call(**arguments):
+        with Recorder():
+            return function(**arguments)
+
+    return call
+
+
+def warmed(function, call):
+    for _ in range(3):
+        function(**call)
+    return call
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_other_tensors_of_the_same_kind_get_their_own_results(name, replays):
+    function, make = CALLS[name]
+    for _ in range(5):
+        call = make()
+        assert outcome(function, call) == outcome(in_full(function), call)
+    assert len(replays) == 3
+    for ours, whole in zip(
+        *map(tree_leaves, (function(**call), in_full(function)(**call))), strict=True
+    ):
+        if whole is not None:
+            assert (ours.dtype, ours.shape, ours.stride()) == (
+                whole.dtype,
+                whole.shape,
+                whole.stride(),
+            )
+
+
+@pytest.mark.parametrize("name", ["conv", "chunk-pool", "update", "quant"])
+def test_a_compiled_graph_replays_too(name, replays):
+    function, make = CALLS[name]
+    compiled = torch.compile(function, fullgraph=True, backend="eager")
+    for _ in range(5):
+        call = make()
+        assert outcome(compiled, call) == outcome(in_full(function), call)
+    assert len(replays) >= 2
+
+
+def test_results_are_fresh_and_no_tensor_is_kept(replays):
+    call = warmed(UPDATE, update_call())
+    first, second = UPDATE(**call), UPDATE(**call)
+    assert replays and first.data_ptr() != second.data_ptr()
+    references = [weakref.ref(t) for t in (first, *call.values()) if torch.is_tensor(t)]
+    del call, first
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
+
+
+def test_one_tensor_given_twice_does_not_stand_for_both_later(replays):
+    call = update_call()
+    warmed(UPDATE, call | {"k": call["q"], "beta": call["g"]})
+    assert replays
+    assert outcome(UPDATE, call) == outcome(in_full(UPDATE), call)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda call: {"x": call["x"].mT.contiguous().mT},
+        lambda call: {"x": call["x"]._neg_view()},
+        lambda call: {"x": call["x"].half()},
+        lambda call: {"weight": call["weight"].mT.contiguous().mT},
+        lambda call: {"cache_indices": torch.tensor([3, -1])},
+        lambda call: {"cu_seqlens": torch.tensor([0, 7, 10])},
+        lambda call: {"has_initial_state": False},
+        lambda call: {"out_dtype": torch.float32},
+    ],
+)
+def test_a_call_that_differs_is_not_taken_for_the_earlier_one(change, replays):
+    def run(function, **changes):
+        pool = call["conv_states"].clone()
+        return function(**call | changes | {"conv_states": pool}), pool
+
+    call = warmed(CONV, conv_call())
+    for _ in range(4):
+        call["x"] = torch.randn_like(call["x"])
+        changes = change(call)
+        torch.testing.assert_close(
+            run(CONV, **changes), run(in_full(CONV), **changes), rtol=0, atol=0
+        )
+
+
+def test_counts_in_a_tensor_are_read_every_time(replays):
+    x = torch.randn(256, 8).bfloat16()
+    for counts in [[256, 0]] * 4 + [[128, 128]]:
+        outs, _ = ops.fused_transpose_split_quant(x, torch.tensor(counts))
+        assert [out.shape[1] for out in outs] == counts
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"state_indices": torch.tensor([1, 4])}, "holds slot 4"),
+        ({"state_indices": torch.tensor([2, 2])}, "slot 2 twice"),
+        ({"cu_seqlens": torch.tensor([0, 3, 13])}, "ends at 13"),
+        ({"g": torch.zeros(1, 12, 4, requires_grad=True)}, "g requires grad"),
+        ({"k": torch.zeros(1, 12, 2, 32, dtype=torch.bfloat16, device="meta")}, "k is on meta"),
+        ({"k": torch.zeros(1, 12, 2, 32, dtype=torch.bfloat16).to_sparse()}, "k is sparse"),
+        ({"state_v_first": 0}, "state_v_first is 0"),
+    ],
+)
+def test_every_check_still_holds(change, message, replays):
+    call = warmed(UPDATE, update_call())
+    before = call["states"].clone()
+    with pytest.raises((ValueError, TypeError), match=message):
+        UPDATE(**call | change)
+    assert torch.equal(call["states"], before)
+
+
+def test_a_list_is_told_from_an_equal_one_of_floats(replays):
+    call = warmed(UPDATE, update_call() | {"state_indices": [1, 2]})
+    with pytest.raises(TypeError, match=r"state_indices is torch\.float32"):
+        UPDATE(**call | {"state_indices": [1.0, 2]})
+
+
+def test_gradients_and_tangents_are_still_refused(replays):
+    call = conv_call()
+    call["weight"] = torch.nn.Parameter(call["weight"])
+    with torch.no_grad():
+        warmed(CONV, call)
+        with forward_ad.dual_level(), pytest.raises(ValueError, match="x has a tangent"):
+            CONV(**call | {"x": forward_ad.make_dual(call["x"], torch.ones_like(call["x"]))})
+    with pytest.raises(ValueError, match="weight requires grad"):
+        CONV(**call)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_profiler_and_modes_still_see_the_operator(name, replays):
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **(kwargs or {}))
+
+    function, make = CALLS[name]
+    call, seen = warmed(function, make()), []
+    with torch.profiler.profile() as profile:
+        function(**call)
+    with Recorder() as recorder:
+        function(**call)
+    with Functions():
+        function(**call)
+    assert sum(event.name.startswith("prefillkit::") for event in profile.events()) == 1
+    assert sum(operator.namespace == "prefillkit" for operator, _ in recorder.seen) == 1
+    assert sum(each.startswith("prefillkit.") for each in seen) == 1
+    assert "prefillkit" in make_fx(lambda: function(**call))().code
+    assert len(replays) == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_every_write_to_a_pool_is_counted(mode, replays):
+    for function, call, pool in (
+        (CONV, conv_call(), "conv_states"),
+        (UPDATE, update_call(), "states"),
+    ):
+        for _ in range(4):
+            before = call[pool]._version
+            with mode():
+                function(**call)
+                function(**call | {pool: call[pool].clone()})
+            assert call[pool]._version == before + 1
+    assert replays
+
+
+def test_threads_share_a_recording(replays):
+    calls = [update_call() for _ in range(4)]
+    expected = [outcome(in_full(UPDATE), call) for call in calls]
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda call: outcome(UPDATE, call), calls * 50)) == expected * 50
+    assert replays
+
+
+def test_a_backend_that_needs_aligned_rows_still_gets_them():
+    class Strict(CpuBackend):
+        row_alignment = 16
+
+        def launch(self, entry, args, context):
+            assert args.x.data % 16 == 0
+            super().launch(entry, args, context)
+
+    with route_cpu_tensors(Strict()):
+        call = warmed(CONV, conv_call())
+        CONV(**call | {"x": torch.randn(12 * 128 + 1).bfloat16()[1:].view(12, 128)})
