@@ -1,6 +1,7 @@
 """The DP x CP x TP device mesh."""
 
 import os
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -8,10 +9,13 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..models.checks import check_choice, check_count
+from .replica import Replica, lone_group
 
 DIMENSIONS = ("dp", "cp", "tp")
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 _LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# torch counts a timeout in whole milliseconds, and adds it to a clock of nanoseconds.
+_SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = timedelta(milliseconds=1), timedelta(days=36500)
 
 
 def init_mesh(
@@ -32,23 +36,14 @@ def init_mesh(
         timeout: how long a rank waits for the others before it raises, in seconds or as a
             timedelta. By default, torch's limit for the backend.
     """
-    check_count("dp_size", dp_size)
-    check_count("cp_size", cp_size)
-    limit = _as_timedelta(timeout)
     device_type = _default_device_type() if device_type is None else device_type
-    check_choice("device_type", device_type, _BACKENDS)
-    world_size = _world_size()
-    if world_size % (dp_size * cp_size):
-        raise ValueError(
-            f"the world size is {world_size}, expected a multiple of "
-            f"dp_size * cp_size = {dp_size} * {cp_size}"
-        )
-
-    backend = _BACKENDS[device_type]
-    if device_type != "cpu":
-        _select_device(device_type)
     if not dist.is_initialized():
-        dist.init_process_group(backend, timeout=limit)
+        limit = _check_arguments(dp_size, cp_size, device_type, timeout)
+        dist.init_process_group(_BACKENDS[device_type], timeout=limit)
+    arguments = {"dp_size": dp_size, "cp_size": cp_size, "device_type": device_type}
+    with _world(timeout).call("init_mesh", lambda: {k: repr(v) for k, v in arguments.items()}):
+        limit = _check_arguments(dp_size, cp_size, device_type, timeout)
+    backend, world_size = _BACKENDS[device_type], dist.get_world_size()
 
     # init_device_mesh has no portable way to give its groups a timeout, so they are made here.
     ranks = torch.arange(world_size, device="cpu").view(dp_size, cp_size, -1)
@@ -61,14 +56,44 @@ def init_mesh(
     return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=DIMENSIONS)
 
 
+def _check_arguments(
+    dp_size: int, cp_size: int, device_type: str, timeout: float | timedelta | None
+) -> timedelta | None:
+    """Also selects this rank's device. Returns the timeout."""
+    check_count("dp_size", dp_size)
+    check_count("cp_size", cp_size)
+    limit = _as_timedelta(timeout)
+    check_choice("device_type", device_type, _BACKENDS)
+    world_size = _world_size()
+    if world_size % (dp_size * cp_size):
+        raise ValueError(
+            f"the world size is {world_size}, expected a multiple of "
+            f"dp_size * cp_size = {dp_size} * {cp_size}"
+        )
+    if device_type != "cpu":
+        _select_device(device_type)
+    return limit
+
+
+def _world(timeout: float | timedelta | None) -> Replica:
+    """All ranks as one replica, since groups that they made differently would never connect."""
+    limit = None
+    # A bad timeout is refused within the call, where the other ranks hear of it.
+    with suppress(TypeError, ValueError):
+        limit = _as_timedelta(timeout)
+    served = [entry.split(":")[0] for entry in dist.get_backend_config().split(",")]
+    assert dist.group.WORLD is not None
+    return Replica(dist.group.WORLD, lone_group(), "cpu" if "cpu" in served else served[0], limit)
+
+
 def _as_timedelta(timeout: float | timedelta | None) -> timedelta | None:
     if timeout is None:
         return None
     if isinstance(timeout, bool) or not isinstance(timeout, int | float | timedelta):
         raise TypeError(f"timeout is {type(timeout).__name__}, expected seconds or a timedelta")
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not 0 < seconds < float("inf"):
-        raise ValueError(f"timeout is {timeout}, expected a positive, finite time")
+    if not _SHORTEST_TIMEOUT.total_seconds() <= seconds <= _LONGEST_TIMEOUT.total_seconds():
+        raise ValueError(f"timeout is {timeout}, expected from a millisecond to 100 years")
     return timedelta(seconds=seconds)
 
 

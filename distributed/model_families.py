@@ -6,10 +6,13 @@ from typing import TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ..models import deepseek_v4
 from ..models.checks import check_choice
-from ..models.versions import check_transformers_version
+from ..models.versions import OLDEST, check_transformers_version
+from ..models.wrappers import inside_peft
 from .mesh import DIMENSIONS
 from .plan import SPLITS
+from .replica import Replica
 
 # transformers' class name -> the package under `models` whose FAMILY adapts it.
 _FAMILIES = {
@@ -19,6 +22,7 @@ _FAMILIES = {
     "Qwen3_5MoeForCausalLM": "qwen3_5",
     "Qwen3_5MoeForConditionalGeneration": "qwen3_5",
 }
+_OLDEST_TRANSFORMERS = {"deepseek_v4": deepseek_v4.OLDEST_TRANSFORMERS, "qwen3_5": OLDEST}
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -37,30 +41,37 @@ def parallelize(
     must hold the same weights and make the same calls; each then gets what the stock model returns.
 
     Args:
+        model: one of `supported_models()`, or a PeftModel around one.
         mesh: from `init_mesh`.
         split: "contiguous" or "zigzag", as in `plan_prefill`.
         exchange: "boundary" sends only what later rows and the cache need. "hidden" sends every
             layer's attention input, and is for DeepSeek-V4 only.
     """
-    package = _family_package(model)
+    inner = inside_peft(model)
+    name = _supported_class(inner)
+    package = _FAMILIES[name]
     if not isinstance(mesh, DeviceMesh) or mesh.mesh_dim_names != DIMENSIONS:
         raise TypeError(f"mesh is {mesh!r}, expected init_mesh's DeviceMesh of {DIMENSIONS}")
     check_choice("split", split, SPLITS)
 
-    check_transformers_version()
+    check_transformers_version(_OLDEST_TRANSFORMERS[package])
     from .models.install import install
+    from .models.new_releases import check_split_layers
 
     family = import_module(f".models.{package}", __package__).FAMILY
     check_choice("exchange", exchange, family.exchanges)
-    install(model, family, mesh, split, exchange)
+    check_split_layers(name, inner, family, exchange)
+    replica = Replica(mesh.get_group("cp"), mesh.get_group("tp"), mesh.device_type)
+    install(inner, family, replica, split, exchange)
+    model.eval().requires_grad_(False)
     return model
 
 
-def _family_package(model: object) -> str:
+def _supported_class(model: object) -> str:
     for cls in type(model).__mro__:
         # A checkpoint's own code may reuse the name for a different implementation.
         if cls.__name__ in _FAMILIES and cls.__module__.startswith("transformers.models."):
-            return _FAMILIES[cls.__name__]
+            return cls.__name__
     raise TypeError(
         f"{type(model).__name__} does not support context parallelism; "
         f"these classes of transformers do: {', '.join(supported_models())}"

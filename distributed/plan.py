@@ -13,6 +13,9 @@ from .collectives import all_gather_uneven
 
 SPLITS = ("contiguous", "zigzag")
 
+# A plan holds 8 bytes for each token of the batch, and several tables of pieces.
+MAX_TOKENS, MAX_PIECES, MAX_CP_SIZE = 2**27, 2**24, 2**16
+
 
 @dataclass(frozen=True, eq=False)
 class PrefillPlan:
@@ -72,18 +75,22 @@ def plan_prefill(
         split: "contiguous" gives rank r the r-th of `cp_size` pieces. "zigzag" cuts twice as many
             and gives it the r-th from each end, which evens out causal attention.
     """
-    check_count("cp_size", cp_size)
+    check_count("cp_size", cp_size, maximum=MAX_CP_SIZE)
     check_count("cp_rank", cp_rank, minimum=0)
     if cp_rank >= cp_size:
         raise ValueError(f"cp_rank is {cp_rank}, expected less than cp_size = {cp_size}")
     check_choice("split", split, SPLITS)
-    lengths, prefixes = _as_lengths("q_lens", q_lens), _as_lengths("prefix_lens", prefix_lens)
+    owned = torch.tensor(pieces_by_rank(cp_size, split), device="cpu")  # [rank, piece of the rank]
+    sequences = MAX_PIECES // owned.numel()
+    lengths = _as_lengths("q_lens", q_lens, sequences, MAX_TOKENS)
+    prefixes = _as_lengths("prefix_lens", prefix_lens, sequences, 2**62)
+    if (total := int(lengths.sum())) > MAX_TOKENS:
+        raise ValueError(f"q_lens adds up to {total}, expected at most {MAX_TOKENS} tokens")
     if len(prefixes) != len(lengths):
         raise ValueError(
             f"prefix_lens has {len(prefixes)} entries, expected {len(lengths)} as in q_lens"
         )
 
-    owned = torch.tensor(pieces_by_rank(cp_size, split), device="cpu")  # [rank, piece of the rank]
     bounds = cut(lengths, owned.numel())
     sizes = bounds.diff(dim=1)  # [sequence, piece]
 
@@ -149,10 +156,14 @@ def _ranges(starts: Tensor, sizes: Tensor) -> Tensor:
     return steps.cumsum_(0)[:-1]
 
 
-def _as_lengths(name: str, values: Sequence[int] | Tensor) -> Tensor:
+def _as_lengths(name: str, values: Sequence[int] | Tensor, most: int, longest: int) -> Tensor:
+    if (count := _count(values)) > most:
+        raise ValueError(
+            f"{name} has {count} entries, expected at most {most}: {MAX_PIECES} pieces in all"
+        )
     try:
         lengths = torch.as_tensor(values, device="cpu")
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise TypeError(f"{name} is not a list or tensor of integers: {error}") from error
     if lengths.ndim != 1:
         raise ValueError(f"{name} has shape {tuple(lengths.shape)}, expected one dimension")
@@ -160,7 +171,17 @@ def _as_lengths(name: str, values: Sequence[int] | Tensor) -> Tensor:
         raise TypeError(f"{name} holds {lengths.dtype}, expected int32 or int64")
     if (lengths < 0).any():
         raise ValueError(f"{name} holds {int(lengths.min())}, expected no negative length")
+    if len(lengths) and int(lengths.max()) > longest:
+        raise ValueError(f"{name} holds {int(lengths.max())}, expected at most {longest}")
     return lengths.long()
+
+
+def _count(values: Sequence[int] | Tensor) -> int:
+    """Without converting them, since a range or an expanded tensor can be of any length."""
+    try:
+        return len(values)
+    except TypeError:
+        return 0
 
 
 def _check_rows(name: str, tensor: Tensor, dim: int, rows: int) -> None:

@@ -4,6 +4,7 @@ Nearly all of a decoder treats each token alone, and runs unchanged on a rank's 
 supplies only the modules that mix tokens, and says how its weights are sharded.
 """
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,11 +14,36 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Cache
 
-from ..collectives import Replica
+from ...models.arguments import Arguments
+from ...models.caches import CACHE_KEYWORD
+from ..replica import Replica
+from .obstacles import forward_attribute
 from .segments import Segments
 from .tensor_parallel import Sharder
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
+
+PACKED = (
+    "it is meant as for packed sequences; "
+    "expected one sequence a row, padded and with an attention_mask"
+)
+
+#: What every decoder of transformers takes.
+DECODER_ARGUMENTS = Arguments(
+    honoured=(
+        *("input_ids", "inputs_embeds", "attention_mask", "position_ids", CACHE_KEYWORD),
+        *("use_cache", "return_dict", "output_hidden_states", "tie_last_hidden_states"),
+        "output_router_logits",
+        # Some of their values send the prefill to the stock code.
+        *("output_attentions", "is_causal"),
+    ),
+    # These are for the loss and the output head, or nothing reads them.
+    inert=(
+        *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),
+        *("token_type_ids", "cache_position"),
+    ),
+    refused=dict.fromkeys(("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"), PACKED),
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +60,10 @@ class Prefill:
 
 class Family(ABC):
     exchanges: tuple[str, ...] = ("boundary", "hidden")
+    #: The decoder's arguments. With an unknown one, the stock code runs the whole prefill.
+    arguments = DECODER_ARGUMENTS
+    #: Settings that shrink any of the family's models, and keep each kind of layer.
+    tiny_settings: Mapping[str, Any]
 
     def decoder(self, model: Any) -> Any:
         """The stack of layers, whose forward takes token ids and returns hidden states."""
@@ -51,6 +81,10 @@ class Family(ABC):
         """The position ids that the stock decoder gives the new tokens if it is given none."""
 
     @abstractmethod
+    def bypassed(self, decoder: Any) -> tuple[list[nn.Module], list[nn.Module]]:
+        """The layers and their mixers, and then the modules in those that `mixers` never calls."""
+
+    @abstractmethod
     def mixers(self, decoder: Any, prefill: Prefill) -> Forwards:
         """A forward for each module that mixes tokens, to stand in for its own during `prefill`.
 
@@ -59,7 +93,7 @@ class Family(ABC):
 
     @abstractmethod
     def shard_weights(self, model: Any, sharder: Sharder) -> None:
-        """Keep this TP rank's weights. Refuse sizes that do not divide before changing any."""
+        """Tell the sharder which weights to cut. Nothing may change before its `apply`."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +104,7 @@ class Parallelism:
     replica: Replica
     split: str
     exchange: str
+    has_tp: bool
 
 
 def parallelism_of(model: nn.Module) -> Parallelism | None:
@@ -78,15 +113,26 @@ def parallelism_of(model: nn.Module) -> Parallelism | None:
 
 @contextmanager
 def replaced_forwards(forwards: Forwards) -> Iterator[None]:
-    """Swap forwards for one prefill only, so that decode runs and compiles as it always did."""
-    previous = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
+    """Swap forwards for one prefill only, so that decode runs and compiles as it always did.
+
+    The caller has the replica's turn, so another thread can only be decoding.
+    """
+    thread = threading.get_ident()
+
+    def for_this_thread(split: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (split if threading.get_ident() == thread else usual)(
+            *args, **kwargs
+        )
+
+    places = [(module, forward_attribute(module)) for module in forwards]
+    previous = [vars(module).get(name) for module, name in places]
+    for module, name in places:
+        vars(module)[name] = for_this_thread(forwards[module], getattr(module, name))
     try:
         yield
     finally:
-        for module, own in previous.items():
+        for (module, name), own in zip(places, previous, strict=True):
             if own is None:
-                del vars(module)["forward"]
+                del vars(module)[name]
             else:
-                vars(module)["forward"] = own
+                vars(module)[name] = own

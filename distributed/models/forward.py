@@ -1,66 +1,111 @@
-"""The decoder's forward: a prefill runs on this rank's rows, and anything else runs as before."""
+"""The decoder's prefill, on this rank's rows."""
 
 import warnings
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import Cache, DynamicCache
 
+from ...models.caches import CACHE_KEYWORD
+from ...models.checks import check_token_ids
 from ...ops.runtime.checks import in_forward_mode
-from ..collectives import fingerprint
-from .family import Parallelism, Prefill, replaced_forwards
+from .entry import KEPT_ROWS, Entry, cache_in, tokens_in
+from .family import PACKED, Parallelism, Prefill, replaced_forwards
+from .obstacles import foreign_changes, is_stock, name_in
 from .segments import Segments
-
-# A step this short, on a cache that can roll back, is speculative verification.
-MAX_VERIFIED_TOKENS = 64
-
-# Carries `logits_to_keep` down to the decoder, which then gathers only those rows.
-_KEPT_ROWS = "prefillkit_kept_rows"
+from .tensor_parallel import Sharder
 
 
-def split_prefills(model: Any, parallelism: Parallelism) -> None:
-    decoder = parallelism.family.decoder(model)
-    stock = decoder.forward
-    prefill = _SplitDecoder(decoder, stock, parallelism).forward
-    prefill = torch.compiler.disable(prefill)  # type: ignore[no-untyped-call]
+class SplitDecoder(Entry):
+    def prefill(self, given: dict[str, Any]) -> Any:
+        parallelism: Parallelism = self.model._parallelism
+        decoder: Any = self.module
+        kept_rows, tokens, cache = given.pop(KEPT_ROWS, 0), tokens_in(given), cache_in(given)
+        given.pop("past_key_values", None)
+        given[CACHE_KEYWORD] = cache
+        self._check(given)
+        if not can_split(parallelism, self._obstacles(given)):
+            return self.previous(**given)
 
-    @wraps(stock)
-    def forward(
-        input_ids: Tensor | None = None,
-        attention_mask: Any = None,
-        position_ids: Tensor | None = None,
-        cache: Cache | None = None,
-        inputs_embeds: Tensor | None = None,
-        use_cache: bool | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        kept_rows = kwargs.pop(_KEPT_ROWS, 0)
-        cache = kwargs.pop("past_key_values", cache)
-        kwargs.update(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            cache=cache,
-            inputs_embeds=inputs_embeds,
-            use_cache=use_cache,
-        )
-        tokens = input_ids if inputs_embeds is None else inputs_embeds
-        if tokens is None or is_decode(tokens.shape[1], cache):
-            return stock(**kwargs)
-        return prefill(tokens, kept_rows, kwargs)
+        returns_cache = cache is not None or self._option(given, "use_cache")
+        returns_dict = self._option(given, "return_dict")
+        cache = DynamicCache(config=decoder.config) if cache is None else cache
+        mask, positions = given.get("attention_mask"), given.get("position_ids")
+        prefill = begin_prefill(parallelism, decoder, tokens, mask, positions, cache)
+        segments = prefill.segments
+        for name in ("input_ids", "inputs_embeds"):
+            if given.get(name) is not None:
+                given[name] = segments.shard(given[name])
+        given |= {
+            "position_ids": segments.shard(prefill.position_ids, dim=-1),
+            # The mixers make their own masks, and a mapping stops the decoder from making any.
+            "attention_mask": dict.fromkeys(decoder.config.layer_types),
+            CACHE_KEYWORD: cache if returns_cache else None,
+            "return_dict": True,
+        }
+        with replaced_forwards(parallelism.family.mixers(decoder, prefill)):
+            outputs = self.previous(**given)
+        _gather_outputs(outputs, segments, kept_rows)
+        return outputs if returns_dict else outputs.to_tuple()
 
-    decoder.forward = forward
-    model.register_forward_pre_hook(_pass_kept_rows, with_kwargs=True)
+    def _check(self, given: dict[str, Any]) -> None:
+        tokens, parallelism = tokens_in(given), self.model._parallelism
+        if given.get("inputs_embeds") is None:
+            check_token_ids(tokens, self.model)
+        elif not isinstance(tokens, Tensor) or tokens.ndim != 3:
+            raise TypeError("inputs_embeds is not a [batch, tokens, width] tensor")
+        tensors = (tokens, *self.module.parameters())
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            raise RuntimeError(
+                "context parallelism has no backward pass, but an input or a weight requires "
+                "grad: run under torch.no_grad()"
+            )
+        if in_forward_mode():
+            raise RuntimeError("context parallelism has no forward-mode derivative")
+        if (_position_steps(given) <= 0).any():
+            raise ValueError(f"position_ids that restart are not supported: {PACKED}")
+        if parallelism.has_tp:
+            # Only plans the cuts, which refuses what has been put on the shards since.
+            parallelism.family.shard_weights(self.model, Sharder(parallelism.replica, self.model))
+
+    def _obstacles(self, given: dict[str, Any]) -> Iterator[str]:
+        family, decoder = self.model._parallelism.family, self.module
+        mask, cache = given.get("attention_mask"), given[CACHE_KEYWORD]
+        yield from (f"the argument {name}" for name in family.arguments.for_stock(given))
+        if self._option(given, "output_attentions"):
+            yield "output_attentions"
+        is_causal = given.get("is_causal")
+        if not (getattr(decoder.config, "is_causal", True) if is_causal is None else is_causal):
+            yield "is_causal=False"
+        if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+            yield "a custom attention mask"
+        if cache is not None and not family.can_fill(cache):
+            yield "a cache that records its past"
+        # These are the cases in which the stock attention starts a new sequence at a jump.
+        is_uncached = cache is None and not self._option(given, "use_cache")
+        is_flash = "flash" in (self._option({}, "_attn_implementation") or "")
+        if (is_uncached or is_flash) and (_position_steps(given) != 1).any():
+            yield "position_ids that jump"
+        if decoder.training and self._option({}, "attention_dropout"):
+            yield "attention dropout"
+        if not is_stock(decoder, self.previous):
+            yield f"another library's forward on {name_in(self.model, decoder)}"
+        yield from foreign_changes(self.model, decoder, *family.bypassed(decoder))
+
+    def _option(self, given: dict[str, Any], name: str) -> Any:
+        value = given.get(name)
+        return getattr(self.module.config, name, None) if value is None else value
 
 
-def is_decode(length: int, cache: Cache | None) -> bool:
-    """Whether a step continues a cache without CP. This reads no tensor, so that it compiles."""
-    if cache is None or not cache.is_initialized:
-        return False
-    return length == 1 or (length <= MAX_VERIFIED_TOKENS and cache.is_recording_past(0))
+def can_split(parallelism: Parallelism, obstacles: Iterator[str]) -> bool:
+    """If there is an obstacle, warn that every rank will run the whole prefill."""
+    obstacle = next(obstacles, None)
+    parallelism.replica.require_same("a prefill", {"what keeps it from being split": obstacle})
+    if obstacle:
+        warnings.warn(f"a prefill with {obstacle} is not split over CP ranks", stacklevel=1)
+    return obstacle is None
 
 
 def begin_prefill(
@@ -73,7 +118,7 @@ def begin_prefill(
 ) -> Prefill:
     """Check a prefill's inputs, which every rank is known to share, and cut it into pieces."""
     (batch, length), past = tokens.shape[:2], int(cache.get_seq_length())
-    if length == 0:
+    if 0 in (batch, length):
         raise ValueError("the input has no tokens, expected at least one")
     if attention_mask is None:
         valid = torch.ones(batch, past + length, dtype=torch.bool, device=tokens.device)
@@ -86,123 +131,24 @@ def begin_prefill(
         valid = attention_mask[:, : past + length].to(tokens.device, torch.bool)
     if position_ids is None:
         position_ids = parallelism.family.default_positions(decoder, valid, past)
+    elif position_ids.ndim == 0 or position_ids.shape[-1] != length:
+        raise ValueError(
+            f"position_ids has shape {tuple(position_ids.shape)}, expected {length} in the last "
+            "dimension: one for each new token"
+        )
     segments = Segments(length, parallelism.replica.cp, parallelism.split)
     return Prefill(segments, parallelism.exchange, cache, past, valid, position_ids)
 
 
-def describe_inputs(
-    parallelism: Parallelism, tokens: Tensor, attention_mask: Any, cache: Cache | None
-) -> dict[str, int]:
-    """What ranks must share if their exchanges are to match up and mean anything."""
-    mask = attention_mask if _is_padding_mask(attention_mask) else "custom"
-    return {
-        "the batch size": tokens.shape[0],
-        "the number of new tokens": tokens.shape[1],
-        "the number of cached tokens": 0 if cache is None else int(cache.get_seq_length()),
-        "the token ids (checksum)": 0 if tokens.is_floating_point() else fingerprint(tokens),
-        "attention_mask (checksum)": fingerprint(mask),
-        "split and exchange (checksum)": fingerprint(parallelism.split + parallelism.exchange),
-        "whether the cache records its past": int(bool(cache and cache.is_recording_past(0))),
-    }
-
-
-class _SplitDecoder:
-    def __init__(self, decoder: Any, stock: Callable[..., Any], parallelism: Parallelism) -> None:
-        self._decoder = decoder
-        self._stock = stock
-        self._parallelism = parallelism
-
-    def forward(self, tokens: Tensor, kept_rows: int, kwargs: dict[str, Any]) -> Any:
-        self._check(tokens, kept_rows, kwargs)
-        mask, cache = kwargs["attention_mask"], kwargs["cache"]
-        if obstacle := self._obstacle(kwargs):
-            warnings.warn(f"a prefill with {obstacle} is not split over CP ranks", stacklevel=1)
-            return self._stock(**kwargs)
-
-        config = self._decoder.config
-        returns_cache = cache is not None or self._option(kwargs, "use_cache")
-        returns_dict = self._option(kwargs, "return_dict")
-        cache = DynamicCache(config=config) if cache is None else cache
-        prefill = begin_prefill(
-            self._parallelism, self._decoder, tokens, mask, kwargs["position_ids"], cache
-        )
-        segments = prefill.segments
-        for name in ("input_ids", "inputs_embeds"):
-            if kwargs[name] is not None:
-                kwargs[name] = segments.shard(kwargs[name])
-        kwargs.update(
-            position_ids=segments.shard(prefill.position_ids, dim=-1),
-            # The mixers make their own masks, and a mapping stops the decoder from making any.
-            attention_mask=dict.fromkeys(config.layer_types),
-            cache=cache if returns_cache else None,
-            return_dict=True,
-        )
-        with replaced_forwards(self._parallelism.family.mixers(self._decoder, prefill)):
-            outputs = self._stock(**kwargs)
-        _gather_outputs(outputs, segments, kept_rows)
-        return outputs if returns_dict else outputs.to_tuple()
-
-    def _check(self, tokens: Tensor, kept_rows: int, kwargs: dict[str, Any]) -> None:
-        names = ("output_attentions", "output_hidden_states", "output_router_logits")
-        wanted = [self._option(kwargs, name) or None for name in names]
-        fields = describe_inputs(
-            self._parallelism, tokens, kwargs["attention_mask"], kwargs["cache"]
-        )
-        fields["logits_to_keep"] = kept_rows
-        fields["position_ids (checksum)"] = fingerprint(kwargs["position_ids"])
-        fields["the outputs asked for (checksum)"] = fingerprint(str(wanted))
-        self._parallelism.replica.require_same("the start of a prefill", fields)
-
-        tensors = (tokens, *self._decoder.parameters())
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            raise RuntimeError(
-                "context parallelism has no backward pass, but an input or a weight requires "
-                "grad: run under torch.no_grad()"
-            )
-        if in_forward_mode():
-            raise RuntimeError("context parallelism has no forward-mode derivative")
-        if _is_packed(kwargs):
-            raise ValueError(
-                "position_ids restart or cu_seq_lens_q is given, as for packed sequences; "
-                "expected one sequence a row, padded and with an attention_mask"
-            )
-
-    def _obstacle(self, kwargs: dict[str, Any]) -> str | None:
-        """What, if anything, makes every rank run the whole prefill."""
-        if self._option(kwargs, "output_attentions"):
-            return "output_attentions"
-        if not _is_padding_mask(kwargs["attention_mask"]):
-            return "a custom attention mask"
-        if kwargs["cache"] and not self._parallelism.family.can_fill(kwargs["cache"]):
-            return "a cache that records its past"
-        return None
-
-    def _option(self, kwargs: dict[str, Any], name: str) -> Any:
-        value = kwargs.get(name)
-        return getattr(self._decoder.config, name, None) if value is None else value
-
-
-def _pass_kept_rows(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    kept = kwargs.get("logits_to_keep")
-    return args, {**kwargs, _KEPT_ROWS: kept if isinstance(kept, int) and kept > 0 else 0}
-
-
-def _is_padding_mask(mask: object) -> bool:
-    return mask is None or (isinstance(mask, Tensor) and mask.ndim == 2)
-
-
-def _is_packed(kwargs: dict[str, Any]) -> bool:
-    if kwargs.get("cu_seq_lens_q") is not None:
-        return True
-    positions = kwargs["position_ids"]
-    if positions is None or kwargs["attention_mask"] is not None:
-        return False
+def _position_steps(given: dict[str, Any]) -> Tensor:
+    """From each position to the next, where these could mark sequences: without a mask."""
+    positions: Tensor | None = given.get("position_ids")
+    if positions is None or given.get("attention_mask") is not None:
+        return torch.ones(0)
     # Multimodal positions repeat within an image, but a fourth, first row counts plain tokens.
     if positions.ndim == 3 and len(positions) == 4:
         positions = positions[0]
-    return positions.ndim == 2 and bool((positions.diff(dim=1) <= 0).any())
+    return positions.diff(dim=1) if positions.ndim == 2 else torch.ones(0)
 
 
 def _gather_outputs(outputs: Any, segments: Segments, kept_rows: int) -> None:

@@ -3,99 +3,109 @@
 Ranks can pick different tokens, even greedily, and would then cache different states.
 """
 
+import inspect
 from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessor, StoppingCriteriaList
+from transformers import GenerationMixin, LogitsProcessor, StoppingCriteriaList
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.masking_utils import create_masks_for_generate
 
-from ..collectives import Replica, fingerprint
-from .forward import is_decode
+from ..replica import Fields, Replica
+from .comparison import describe_call
+from .entry import cache_in, describe_model, is_decode, joint_forward, tokens_in
+
+_Method = Callable[..., Any]
 
 
-def share_generation(model: Any, replica: Replica) -> None:
-    _keep_prefill_eager(model)
-    _keep_padding_mask(model)
-    if replica.size > 1:
-        _agree_on_tokens(model, replica)
-
-
-def _keep_prefill_eager(model: Any) -> None:
-    """`generate` would also send prefill chunks and verification through its compiled call."""
-    stock = model.get_compiled_call
-
-    def get_compiled_call(compile_config: Any) -> Callable[..., Any]:
-        compiled = stock(compile_config)
-
-        def call(**inputs: Any) -> Any:
-            ids = inputs.get("input_ids")
-            decodes = ids is not None and ids.shape[1] == 1 and is_decode(1, inputs.get("cache"))
-            return (compiled if decodes else model)(**inputs)
-
-        return call
-
-    model.get_compiled_call = get_compiled_call
+def share_generation(model: Any) -> None:
+    overrides: dict[str, _Method] = {
+        "generate": _generate,
+        "get_compiled_call": _get_compiled_call,
+        "_get_logits_processor": _get_logits_processor,
+        "_get_stopping_criteria": _get_stopping_criteria,
+    }
+    # Unlike a closure, a partial is copied with its model.
+    for name, override in overrides.items():
+        stock = getattr(model, name)
+        setattr(model, name, update_wrapper(partial(override, model, stock), stock, updated=()))
+    stock = getattr(model, "create_masks_for_generate", create_masks_for_generate)
+    model.create_masks_for_generate = partial(_create_masks, stock)
     # An eager prefill allocates the static cache itself, with this TP rank's number of heads.
     model._get_static_cache_init_shape = lambda: None
 
 
-def _keep_padding_mask(model: Any) -> None:
-    """For a static cache, `generate` would expand the mask to every query and key."""
-    stock = getattr(model, "create_masks_for_generate", create_masks_for_generate)
-
-    def create_masks(**inputs: Any) -> Any:
-        if is_decode(inputs["inputs_embeds"].shape[1], inputs["cache"]):
-            return stock(**inputs)
-        return inputs["attention_mask"]
-
-    model.create_masks_for_generate = create_masks
+def _generate(model: Any, stock: _Method, /, *args: Any, **kwargs: Any) -> Any:
+    with model._parallelism.replica.call("generate", partial(_describe, model, args, kwargs)):
+        if kwargs.get("cache_implementation") == "paged":
+            raise ValueError("cache_implementation='paged' is not supported: it packs sequences")
+        return stock(*args, **kwargs)
 
 
-def _agree_on_tokens(model: Any, replica: Replica) -> None:
-    stock_processors, stock_criteria = model._get_logits_processor, model._get_stopping_criteria
-
-    def get_logits_processor(generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        config = generation_config
-        _check_request(replica, config, kwargs)
-        if config.do_sample:
-            _share_random_state(replica, model.device)
-        processors = stock_processors(config, *args, **kwargs)
-        # Beams and drafts reach the cache before the stopping criteria see their tokens.
-        if config.get_generation_mode() not in (
-            GenerationMode.GREEDY_SEARCH,
-            GenerationMode.SAMPLE,
-        ):
-            processors.append(_AgreedScores(replica))
-        return processors
-
-    def get_stopping_criteria(*args: Any, **kwargs: Any) -> StoppingCriteriaList:
-        criteria = _AgreedTokens(stock_criteria(*args, **kwargs))
-        criteria.replica = replica
-        return criteria
-
-    model._get_logits_processor = get_logits_processor
-    model._get_stopping_criteria = get_stopping_criteria
+def _describe(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fields:
+    """Every argument but the streamer, and every setting, whichever way it was given."""
+    bound = inspect.signature(GenerationMixin.generate).bind(model, *args, **kwargs)
+    given = dict(bound.arguments)
+    config, inputs = model._prepare_generation_config(
+        given.pop("generation_config", None), **given.pop("kwargs", {})
+    )
+    given |= inputs | {name: value for name, value in vars(config).items() if name[0] != "_"}
+    for name in ("self", "streamer", "transformers_version"):
+        given.pop(name, None)
+    if given.get("inputs") is not None:
+        given["input_ids"] = given.pop("inputs")
+    limits = given.pop("max_length", None), given.pop("max_new_tokens", None)
+    given["max_length and max_new_tokens"] = limits
+    fields = describe_call(given, tokens_in(given), cache_in(given), "the prompt's length")
+    return {**fields, **describe_model(model)}
 
 
-def _check_request(replica: Replica, config: Any, arguments: dict[str, Any]) -> None:
-    prompt = arguments.get("encoder_input_ids")
-    method = (config.do_sample, config.num_beams, config.prefill_chunk_size, config.use_cache)
-    cache = (arguments.get("model_kwargs") or {}).get("cache")
-    fields = {
-        "the batch size": 0 if prompt is None else prompt.shape[0],
-        "the prompt's length": 0 if prompt is None else prompt.shape[1],
-        "the number of cached tokens": 0 if cache is None else int(cache.get_seq_length()),
-        "max_length": config.max_length or 0,
-        "the decoding method (checksum)": fingerprint(str(method)),
-    }
-    replica.require_same("the start of generate", fields)
+def _get_compiled_call(model: Any, stock: _Method, /, *args: Any, **kwargs: Any) -> _Method:
+    """`generate` would also send prefill chunks and verification through its compiled call."""
+    compiled = stock(*args, **kwargs)
+
+    def call(**inputs: Any) -> Any:
+        ids = inputs.get("input_ids")
+        if ids is None or ids.shape[1] != 1 or not is_decode(ids, cache_in(inputs)):
+            return model(**inputs)
+        with joint_forward(model, inputs):
+            return compiled(**inputs)
+
+    return call
+
+
+def _create_masks(stock: _Method, /, **inputs: Any) -> Any:
+    """For a static cache, `generate` would expand a prefill's mask to every query and key."""
+    if is_decode(inputs["inputs_embeds"], cache_in(inputs)):
+        return stock(**inputs)
+    return inputs["attention_mask"]
+
+
+def _get_logits_processor(
+    model: Any, stock: _Method, /, generation_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    replica, config = model._parallelism.replica, generation_config
+    if config.do_sample and replica.size > 1:
+        _share_random_state(replica, model.device)
+    processors = stock(config, *args, **kwargs)
+    # Beams and drafts reach the cache before the stopping criteria see their tokens.
+    if config.get_generation_mode() not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        processors.append(_AgreedScores(replica))
+    return processors
+
+
+def _get_stopping_criteria(model: Any, stock: _Method, /, *args: Any, **kwargs: Any) -> Any:
+    criteria = _AgreedTokens(stock(*args, **kwargs))
+    criteria.replica = model._parallelism.replica
+    return criteria
 
 
 def _share_random_state(replica: Replica, device: torch.device) -> None:
     """Make every rank draw what the first draws, so that streamers and sampled beams agree."""
+    device = replica.device if device.type == "meta" else device  # Offloaded weights are there.
     source = torch if device.type == "cpu" else torch.get_device_module(device)
     source.set_rng_state(replica.agree(source.get_rng_state()))
 

@@ -2,30 +2,34 @@
 
 from typing import Any, NoReturn
 
-from torch.distributed.device_mesh import DeviceMesh
-
-from ..collectives import Replica
+from ...models.wrappers import refuse_sharded
+from ..replica import Replica
+from .entry import Entry
 from .family import Family, Parallelism, parallelism_of
-from .forward import split_prefills
+from .forward import SplitDecoder
 from .generation import share_generation
 from .tensor_parallel import Sharder
 
 
-def install(model: Any, family: Family, mesh: DeviceMesh, split: str, exchange: str) -> None:
+def install(model: Any, family: Family, replica: Replica, split: str, exchange: str) -> None:
     if parallelism_of(model) is not None:
         raise ValueError("the model is already parallelized")
+    refuse_sharded(model)
     family.check(model)
-    replica = Replica(mesh)
-    if replica.tp.size() > 1:
+    decoder = family.decoder(model)
+    if has_tp := replica.tp.size() > 1:
         if getattr(model, "is_quantized", False):
             raise ValueError("TP cannot shard a quantized model: dequantize it, or use CP and DP")
-        family.shard_weights(model, Sharder(replica.tp))
+        sharder = Sharder(replica, model)
+        family.shard_weights(model, sharder)
+        sharder.apply()
         model.save_pretrained = _refuse_saving
 
-    model.eval().requires_grad_(False)
-    model._parallelism = Parallelism(family, replica, split, exchange)
-    split_prefills(model, model._parallelism)
-    share_generation(model, replica)
+    model._parallelism = Parallelism(family, replica, split, exchange, has_tp)
+    SplitDecoder.install(model, decoder)
+    for module in {model, model.model} - {decoder}:
+        Entry.install(model, module)
+    share_generation(model)
 
 
 def _refuse_saving(*args: object, **kwargs: object) -> NoReturn:

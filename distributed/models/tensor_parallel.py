@@ -5,21 +5,41 @@ neither they nor DTensor's styles cover attention sinks or grouped projections; 
 let a block's branches share one all-reduce.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import ProcessGroup
+
+from ..collectives import check_in
+from ..replica import Replica
+from .obstacles import is_stock, name_in
 
 
 class Sharder:
-    """Cuts modules down to one TP rank's share."""
+    """Plans how to cut a model down to one TP rank's share, and refuses what it cannot cut.
 
-    def __init__(self, group: ProcessGroup) -> None:
-        self.group = group
-        self.rank = group.rank()
-        self.size = group.size()
+    Nothing changes before `apply`.
+    """
+
+    def __init__(self, replica: Replica, model: nn.Module) -> None:
+        self._replica, self._model = replica, model
+        self.rank, self.size = replica.tp.rank(), replica.tp.size()
+        self._steps: list[Callable[[], object]] = []
+        # Modules whose output will be only this rank's share.
+        self._shares: dict[nn.Module, None] = {}
+
+    def apply(self) -> None:
+        for module in self._shares:
+            if module._forward_hooks or module._forward_pre_hooks:
+                raise self._refusal(module, "its hook would see only a share", "remove the hook")
+        for step in self._steps:
+            step()
+
+    def later(self, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        self._steps.append(partial(function, *args, **kwargs))
 
     def require_divisible(self, config: Any, *names: str) -> None:
         for name in names:
@@ -29,38 +49,53 @@ class Sharder:
                     f"{self.size}, which is world_size / (dp_size * cp_size)"
                 )
 
+    def divide(self, module: nn.Module, *names: str) -> None:
+        """Divide attributes that count heads or features."""
+        self.require_stock(module)
+        for name in names:
+            self.later(setattr, module, name, getattr(module, name) // self.size)
+
     def parameter(
         self, module: nn.Module, name: str, dim: int, sections: list[int] | None = None
     ) -> None:
         """Keep a share along `dim`: of each section, if several tensors are packed there."""
-        whole = module.get_parameter(name).detach()
-        parts = whole.split_with_sizes(sections or [whole.shape[dim]], dim)
-        share = torch.cat([part.chunk(self.size, dim)[self.rank] for part in parts], dim)
-        module.register_parameter(name, nn.Parameter(share, requires_grad=False))
+        self.require_stock(module)
+        whole = module._parameters.get(name)
+        if type(whole) is not nn.Parameter or not whole.is_floating_point() or whole.itemsize < 2:
+            raise self._refusal(module, f"its {name} is quantized or packed", "load plain weights")
+        if whole.is_meta:
+            raise self._refusal(module, f"its {name} is offloaded", "load it without a device_map")
+        self.later(self._cut, module, name, dim, sections)
 
     def outputs(self, linear: nn.Linear, sections: list[int] | None = None) -> None:
         """Keep a share of the output features."""
-        for name, _ in list(linear.named_parameters()):
-            self.parameter(linear, name, 0, sections)
-        linear.out_features //= self.size
+        self.parameter(linear, "weight", 0, sections)
+        if linear.bias is not None:
+            self.parameter(linear, "bias", 0, sections)
+        self.divide(linear, "out_features")
+        self._shares[linear] = None
 
     def inputs(self, linear: nn.Linear) -> None:
         """Keep a share of the input features, which makes the output a partial sum."""
         self.parameter(linear, "weight", 1)
-        linear.in_features //= self.size
+        self.divide(linear, "in_features")
         if self.rank != 0:
-            linear.register_parameter("bias", None)
+            self.later(linear.register_parameter, "bias", None)
+        self._shares[linear] = None
 
     def gated_mlp(self, mlp: Any) -> None:
+        self.require_stock(mlp)
         self.outputs(mlp.gate_proj)
         self.outputs(mlp.up_proj)
         self.inputs(mlp.down_proj)
+        self._shares[mlp] = None
 
     def experts(self, experts: Any) -> None:
         """Keep a slice of every expert, so that ranks have equal work whatever the routing."""
+        self.divide(experts, "intermediate_dim")
         self.parameter(experts, "gate_up_proj", 1, [experts.intermediate_dim] * 2)
         self.parameter(experts, "down_proj", 2)
-        experts.intermediate_dim //= self.size
+        self._shares[experts] = None
 
     def output_head(self, model: Any) -> None:
         """Shard the vocabulary, unless it does not divide or the embedding shares the weight."""
@@ -68,20 +103,46 @@ class Sharder:
         if head.out_features % self.size or head.weight is model.get_input_embeddings().weight:
             return
         self.outputs(head)
-        head.register_forward_hook(self._concatenate)
+        self._make_whole(head, _concatenate)
 
     def sum_output(self, module: nn.Module) -> None:
         """Add up the ranks' partial sums after `module`."""
-        module.register_forward_hook(self._sum)
+        self.require_stock(module)
+        self._make_whole(module, _sum)
 
-    # These hooks run in decode, so they make only calls that torch.compile can trace.
+    def _make_whole(self, module: nn.Module, hook: Callable[..., Tensor]) -> None:
+        # First of the hooks, so that the others see the whole output.
+        self.later(module.register_forward_hook, partial(hook, self._replica), prepend=True)
+        self._shares.pop(module, None)
 
-    def _sum(self, module: nn.Module, args: object, partial: Tensor) -> Tensor:
-        total = partial.contiguous()
-        dist.all_reduce(total, group=self.group)
-        return total
+    def _cut(self, module: nn.Module, name: str, dim: int, sections: list[int] | None) -> None:
+        whole = module.get_parameter(name).detach()
+        parts = whole.split_with_sizes(sections or [whole.shape[dim]], dim)
+        share = torch.cat([part.chunk(self.size, dim)[self.rank] for part in parts], dim)
+        module.register_parameter(name, nn.Parameter(share, requires_grad=False))
 
-    def _concatenate(self, module: nn.Module, args: object, share: Tensor) -> Tensor:
-        shares = [torch.empty_like(share) for _ in range(self.size)]
-        dist.all_gather(shares, share, group=self.group)
-        return torch.cat(shares, dim=-1)
+    def require_stock(self, module: nn.Module) -> None:
+        if not is_stock(module):
+            cause = "it runs an adapter, a quantizer or another library's forward"
+            raise self._refusal(module, cause, "merge or remove that")
+
+    def _refusal(self, module: nn.Module, cause: str, remedy: str) -> ValueError:
+        name = name_in(self._model, module)
+        return ValueError(f"TP cannot shard {name}, as {cause}: {remedy}, or use CP and DP")
+
+
+# These hooks run in decode, so they make only calls that torch.compile can trace.
+
+
+def _sum(replica: Replica, module: nn.Module, args: object, partial_sum: Tensor) -> Tensor:
+    total = partial_sum.contiguous()
+    check_in("a sum over TP")
+    dist.all_reduce(total, group=replica.tp)
+    return total
+
+
+def _concatenate(replica: Replica, module: nn.Module, args: object, share: Tensor) -> Tensor:
+    shares = [torch.empty_like(share) for _ in range(replica.tp.size())]
+    check_in("the gather of the logits")
+    dist.all_gather(shares, share, group=replica.tp)
+    return torch.cat(shares, dim=-1)

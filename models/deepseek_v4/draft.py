@@ -2,6 +2,7 @@
 
 import copy
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,8 +17,10 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
     DeepseekV4RMSNorm,
 )
 
-from ..checks import check_count
+from ..checks import check_count, check_token_ids
 from ..versions import check_transformers_version
+from ..wrappers import inside_peft, is_in_layers, refuse_sharded
+from . import OLDEST_TRANSFORMERS
 from .checkpoint import read_mtp_weights
 
 if TYPE_CHECKING:
@@ -40,7 +43,7 @@ class Draft(nn.Module):
 
     def __init__(self, model: Any, *, _weights: Mapping[str, Tensor] | None = None) -> None:
         super().__init__()
-        _check_target(model)
+        model = target_in(model)
         # Not a submodule: the target's weights are not the draft's to save, move or count.
         vars(self)["target"] = model
         self.config = config = _one_layer_config(model.config)
@@ -67,7 +70,7 @@ class Draft(nn.Module):
         cls, name_or_folder: str | os.PathLike[str], model: Any, *, revision: str | None = None
     ) -> "Self":
         """Load the `mtp.0.*` weights of a checkpoint in DeepSeek's layout, in the model's dtype."""
-        _check_target(model)
+        model = target_in(model)
         return cls(model, _weights=read_mtp_weights(name_or_folder, model.dtype, revision))
 
     @property
@@ -94,7 +97,9 @@ class Draft(nn.Module):
         """
         check_count("logits_to_keep", logits_to_keep, minimum=0)
         cache = DynamicCache(config=self.config) if cache is None else cache
-        streams = self._last_streams(input_ids, streams, attention_mask, cache, logits_to_keep)
+        self._check_inputs(input_ids, streams, attention_mask, cache)
+        kept_rows = min(logits_to_keep, input_ids.shape[1])
+        streams = self._last_streams(input_ids, streams, attention_mask, cache, kept_rows)
         logits = self.target.lm_head(self.norm(self.hc_head(streams)))
         return DraftOutput(logits, streams, cache)
 
@@ -102,8 +107,19 @@ class Draft(nn.Module):
         """The tokens to go on with. One process has nobody to agree with."""
         return tokens
 
-    def require_same(self, step: str, fields: Mapping[str, Tensor | int | str | None]) -> None:
-        """Raise unless every process that runs this draft gives the same fields."""
+    def _check_inputs(self, ids: Tensor, streams: Tensor, padding: object, cache: Cache) -> None:
+        check_token_ids(ids, self.target)
+        if not isinstance(streams, Tensor) or streams.ndim != 4:
+            raise ValueError("streams is not a [batch, tokens, hc_mult, hidden] tensor")
+        if not isinstance(cache, Cache) or len(cache.layers) > 1:
+            raise ValueError("cache is not the draft's own, expected a Cache of one layer")
+        shape = (len(ids), int(cache.get_seq_length()) + ids.shape[1])
+        if padding is None:
+            return
+        if not isinstance(padding, Tensor) or padding.ndim != 2:
+            raise ValueError("attention_mask is not a [batch, cached + new tokens] tensor")
+        if len(padding) != shape[0] or padding.shape[1] < shape[1]:
+            raise ValueError(f"attention_mask has shape {tuple(padding.shape)}, expected {shape}")
 
     def _last_streams(
         self, ids: Tensor, streams: Tensor, padding: Tensor | None, cache: Cache, kept_rows: int
@@ -154,19 +170,35 @@ class Draft(nn.Module):
 
 @contextmanager
 def recorded_streams(model: Any) -> Iterator[list[Tensor]]:
-    """Collect the streams that each of the model's forwards passes to `hc_head`."""
+    """Collect the streams that each of this thread's forwards passes to `hc_head`."""
     recorded: list[Tensor] = []
-    hook = model.model.hc_head.register_forward_pre_hook(lambda _, args: recorded.append(args[0]))
+    thread = threading.get_ident()
+
+    def record(module: nn.Module, args: tuple[Tensor]) -> None:
+        if threading.get_ident() == thread:
+            recorded.append(args[0])
+
+    hook = model.model.hc_head.register_forward_pre_hook(record)
     try:
         yield recorded
     finally:
         hook.remove()
 
 
-def _check_target(model: object) -> None:
-    check_transformers_version()
-    if not isinstance(model, DeepseekV4ForCausalLM):
-        raise TypeError(f"model is {type(model).__name__}, expected DeepseekV4ForCausalLM")
+def target_in(model: Any) -> Any:
+    """The model, out of any PeftModel, provided that a draft can be run with it."""
+    check_transformers_version(OLDEST_TRANSFORMERS)
+    target = inside_peft(model)
+    if not isinstance(target, DeepseekV4ForCausalLM):
+        raise TypeError(f"model is {type(target).__name__}, expected DeepseekV4ForCausalLM")
+    for name, config in getattr(model, "peft_config", {}).items():
+        # These act in the PeftModel's own forward, which the speculative loop does not call.
+        if target is not model and not is_in_layers(config):
+            raise ValueError(f"MTP cannot run the adapter {name!r}, expected one like plain LoRA")
+    refuse_sharded(target)
+    if any(weight.is_meta for weight in target.parameters()):
+        raise ValueError("MTP cannot run a model with offloaded weights: load all of them")
+    return target
 
 
 def _one_layer_config(target: Any) -> Any:

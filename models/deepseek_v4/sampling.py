@@ -7,18 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from ..checks import check_count
+from ..checks import as_count, as_flag, as_number
 
 
 class Sampler:
     """Greedy decoding is the case in which every distribution has a single token."""
 
     def __init__(self, do_sample: bool, temperature: float, top_k: int, top_p: float) -> None:
-        check_count("top_k", top_k, minimum=0)
+        do_sample, top_k = as_flag("do_sample", do_sample), as_count("top_k", top_k, minimum=0)
         if not do_sample and (temperature, top_k, top_p) != (1, 0, 1):
             raise ValueError("temperature, top_k and top_p have no effect without do_sample=True")
+        # Beyond these, the scores would leave the range of fp32.
+        temperature = as_number("temperature", temperature, 1e-30, 1e30)
+        top_p = as_number("top_p", top_p, 0, 1)
         self._do_sample = do_sample
-        self._warpers: list[Any] = [TemperatureLogitsWarper(float(temperature))]
+        self._warpers: list[Any] = [TemperatureLogitsWarper(temperature)]
         if top_k:
             self._warpers.append(TopKLogitsWarper(top_k))
         if top_p != 1:
@@ -40,6 +43,16 @@ class Sampler:
             return torch.multinomial(weights, 1)
         return weights.argmax(-1, keepdim=True)
 
+    def propose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """[B, 1] draft tokens, and the distribution from which they were drawn.
+
+        A row of logits that makes no distribution gets any token and all zeros, so that `judge`
+        rejects the token and draws from the target alone.
+        """
+        proposal = self.distribution(logits)
+        is_void = ~(logits.amax(-1, keepdim=True) + proposal.sum(-1, keepdim=True)).isfinite()
+        return self.pick(proposal.masked_fill(is_void, 1)), proposal.masked_fill(is_void, 0)
+
     def judge(self, drafts: Tensor, proposal: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """How many of each row's drafts stand, and the token that follows them: both [B, 1].
 
@@ -53,7 +66,7 @@ class Sampler:
         proposed = proposal.gather(-1, drafts[..., None])[..., 0]
         wanted = target.gather(-1, drafts[..., None])[..., 0]
         threshold = torch.rand_like(proposed) * proposed if self._do_sample else 0
-        accepted = (wanted > threshold).cumprod(1).sum(1, keepdim=True)
+        accepted = ((wanted > threshold) & (proposed > 0)).cumprod(1).sum(1, keepdim=True)
 
         place = accepted[..., None]
         target = target.take_along_dim(place, dim=1)[:, 0]

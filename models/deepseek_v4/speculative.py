@@ -4,7 +4,7 @@ Between steps, both caches hold every token but the newest. A step drafts k toke
 score the newest and the drafts in one forward, and rolls each sequence back to what it accepted.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
-from ..checks import check_count
-from .draft import Draft, recorded_streams
+from ..checks import as_count, as_flag, check_token_ids, plain
+from .draft import Draft, recorded_streams, target_in
 from .rollback import roll_back
 from .sampling import Sampler
 
 _MAX_DRAFT_TOKENS = 63
+_MAX_END_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ def generate_speculative(
     temperature: float = 1.0,
     top_k: int = 0,
     top_p: float = 1.0,
-    eos_token_id: int | Sequence[int] | None = None,
-    pad_token_id: int | None = None,
+    eos_token_id: int | Sequence[int] | Tensor | None = None,
+    pad_token_id: int | Tensor | None = None,
     prefill_chunk_size: int | None = None,
     consensus: bool = True,
     return_dict_in_generate: bool = False,
@@ -64,45 +65,32 @@ def generate_speculative(
     Returns:
         The prompts followed by the new tokens, with padding after any that ended early.
     """
+    model = target_in(model)
     if not isinstance(draft, Draft) or draft.target is not model:
         raise ValueError("draft is not an MtpDraft that was made for this model")
-    check_count("max_new_tokens", max_new_tokens)
-    check_count("num_draft_tokens", num_draft_tokens)
-    if num_draft_tokens > _MAX_DRAFT_TOKENS:
-        raise ValueError(
-            f"num_draft_tokens is {num_draft_tokens}, expected at most {_MAX_DRAFT_TOKENS}"
-        )
+    # No answer is that long, and lengths are compared in 64 bits.
+    limit = min(as_count("max_new_tokens", max_new_tokens), 2**62)
+    num_draft_tokens = as_count("num_draft_tokens", num_draft_tokens, maximum=_MAX_DRAFT_TOKENS)
     if prefill_chunk_size is not None:
-        check_count("prefill_chunk_size", prefill_chunk_size)
-    if not isinstance(input_ids, Tensor) or input_ids.ndim != 2:
-        raise TypeError("input_ids is not a [batch, tokens] tensor")
+        prefill_chunk_size = as_count("prefill_chunk_size", prefill_chunk_size)
+    consensus = as_flag("consensus", consensus)
+    return_dict_in_generate = as_flag("return_dict_in_generate", return_dict_in_generate)
     sampler = Sampler(do_sample, temperature, top_k, top_p)
-    defaults = model.generation_config
-    ends = defaults.eos_token_id if eos_token_id is None else eos_token_id
-    ends = [ends] if isinstance(ends, int) else list(ends or ())
-    pad = next(i for i in (pad_token_id, defaults.pad_token_id, *ends, 0) if i is not None)
-
-    options = (num_draft_tokens, max_new_tokens, ends, prefill_chunk_size, bool(consensus))
-    draft.require_same(
-        "the start of generate_speculative",
-        {
-            "the batch size": input_ids.shape[0],
-            "the prompt's length": input_ids.shape[1],
-            "attention_mask (checksum)": attention_mask,
-            "the options (checksum)": str(options),
-        },
-    )
+    ends = _special_tokens("eos_token_id", eos_token_id, model)
+    if len(pads := _special_tokens("pad_token_id", pad_token_id, model)) > 1:
+        raise ValueError(f"pad_token_id holds {len(pads)} tokens, expected one")
+    check_token_ids(input_ids, model)
     input_ids = input_ids.to(model.device)
     valid = _left_padding_mask(input_ids, attention_mask)
 
-    answers = _Answers(input_ids, max_new_tokens, ends, pad)
+    answers = _Answers(input_ids, limit, ends, pad=(*pads, *ends, 0)[0])
     with recorded_streams(model) as streams:
         run = _Speculation(model, draft, sampler, streams, consensus)
         run.prefill(input_ids, valid, prefill_chunk_size or input_ids.shape[1], answers)
         while not answers.done.all():
             run.step(num_draft_tokens, answers)
 
-    sequences = torch.cat([input_ids, answers.tokens[:, : int(answers.lengths.max())]], dim=1)
+    sequences = torch.cat([input_ids, answers.tokens], dim=1)
     if return_dict_in_generate:
         return SpeculativeOutput(sequences, run.drafted, run.accepted, run.cache, run.draft_cache)
     return sequences
@@ -112,9 +100,9 @@ class _Answers:
     """The new tokens of each sequence."""
 
     def __init__(self, prompts: Tensor, limit: int, ends: list[int], pad: int) -> None:
-        self._limit = limit
-        self._ends = prompts.new_tensor(ends)
-        self.tokens = prompts.new_full((len(prompts), limit), pad, dtype=torch.long)
+        self._limit, self._pad = limit, pad
+        self._ends = prompts.new_tensor(ends, dtype=torch.long)
+        self.tokens = prompts.new_zeros((len(prompts), 0), dtype=torch.long)
         self.lengths = self.tokens.new_zeros(len(prompts))
         self.done = torch.zeros_like(self.lengths, dtype=torch.bool)
 
@@ -125,8 +113,11 @@ class _Answers:
         is_end = torch.isin(tokens, self._ends)
         after_end = is_end.cumsum(1) > is_end.long()
         taken = (offsets < counts) & (places < self._limit) & ~after_end & ~self.done[:, None]
-        self.tokens[taken.nonzero()[:, 0], places[taken]] = tokens[taken]
         self.lengths += taken.sum(1)
+        growth = int(self.lengths.max()) - self.tokens.shape[1]
+        room = self.tokens.new_full((len(tokens), growth), self._pad)
+        self.tokens = torch.cat([self.tokens, room], dim=1)
+        self.tokens[taken.nonzero()[:, 0], places[taken]] = tokens[taken]
         self.done |= (taken & is_end).any(1) | (self.lengths == self._limit)
         return taken.sum(1)
 
@@ -198,8 +189,9 @@ class _Speculation:
             if ahead:
                 mask = self._mask(ahead)
                 logits, streams, _ = self._draft(tokens[-1], streams, mask, self.draft_cache)
-            distributions.append(self._sampler.distribution(logits[:, 0]))
-            tokens.append(self._agree("a draft token", self._sampler.pick(distributions[-1])))
+            token, distribution = self._sampler.propose(logits[:, 0])
+            distributions.append(distribution)
+            tokens.append(self._agree("a draft token", token))
         self.draft_cache.crop(1 - count)
         return torch.cat(tokens, dim=1), torch.stack(distributions, dim=1)
 
@@ -210,6 +202,7 @@ class _Speculation:
             position_ids=positions,
             cache=self.cache,
             logits_to_keep=kept,
+            return_dict=True,
         ).logits
         return logits
 
@@ -223,11 +216,21 @@ class _Speculation:
         return self._draft.agree(step, tokens, self._consensus)
 
 
+def _special_tokens(name: str, value: object, model: Any) -> list[int]:
+    """The argument, or else the model's setting: none, one, or several in any container."""
+    value = plain(getattr(model.generation_config, name) if value is None else value)
+    if not isinstance(value, Collection):
+        value = () if value is None else (value,)
+    if len(value) > _MAX_END_TOKENS:
+        raise ValueError(f"{name} holds {len(value)} tokens, expected at most {_MAX_END_TOKENS}")
+    return [as_count(name, token, -(2**63), 2**63 - 1) for token in value]
+
+
 def _left_padding_mask(input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
-    if input_ids.numel() == 0:
-        raise ValueError("input_ids has no tokens, expected at least one")
     if attention_mask is None:
         return torch.ones_like(input_ids, dtype=torch.bool)
+    if not isinstance(attention_mask, Tensor):
+        raise TypeError(f"attention_mask is {type(attention_mask).__name__}, expected a tensor")
     if attention_mask.shape != input_ids.shape:
         raise ValueError(
             f"attention_mask has shape {tuple(attention_mask.shape)}, "

@@ -2,11 +2,17 @@
 
 import functools
 
+import pytest
 import torch
 from transformers import DeepseekV4Config, DeepseekV4ForCausalLM
 
-from prefillkit.distributed import MtpDraft, parallelize
+from prefillkit import distributed
+from prefillkit.distributed import parallelize
+from tests.distributed.families import LACKS_DEEPSEEK, REASON
 from tests.distributed.world import mesh
+
+if LACKS_DEEPSEEK:
+    pytest.skip(REASON, allow_module_level=True)
 
 SLIDING = "sliding_attention"
 SPARSE = "compressed_sparse_attention"
@@ -72,7 +78,7 @@ def parallel(dp=1, cp=None, split="contiguous", exchange="boundary", **overrides
 
 def build_draft(model):
     torch.manual_seed(1)
-    draft = MtpDraft(model)
+    draft = distributed.MtpDraft(model)
     randomize_constants(draft)
     return draft
 

@@ -1,13 +1,25 @@
 """Prompts, and a prefill followed by decode, for any model."""
 
+import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from transformers import DynamicCache, StaticCache
 
+from prefillkit.models.caches import CACHE_KEYWORD
+
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4)
+
+
+@contextmanager
+def only_split():
+    """A prefill that every rank runs whole is an error here."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".* is not split")
+        yield
 
 
 def tokens(batch, length, seed=0, vocabulary=96):
@@ -53,7 +65,8 @@ def serve(model, request, cache_state):
     for step, lengths in enumerate(request.chunks + ((1,) * batch,) * request.decode_steps):
         mask = torch.cat([mask, left_padding(lengths)], dim=1)
         ids = tokens(batch, max(lengths), seed=100 * request.seed + step)
-        output = model(ids, attention_mask=None if mask.all() else mask, cache=cache)
+        with only_split():
+            output = model(ids, None if mask.all() else mask, **{CACHE_KEYWORD: cache})
         results[f"logits {step}"] = output.logits
         if step < len(request.chunks):
             results[f"cache {step}"] = cache_state(cache, mask)

@@ -11,7 +11,6 @@ import transformers
 from transformers import DynamicCache
 
 from prefillkit.distributed import RankMismatchError, init_mesh, parallelize, supported_models
-from tests.distributed import test_qwen3_5 as qwen
 from tests.distributed.deepseek import build, parallel, stock
 from tests.distributed.serving import assert_same, left_padding, tokens
 from tests.distributed.world import World, mesh
@@ -63,27 +62,6 @@ def refusals_at_a_prefill():
 
 def test_refusals_at_a_prefill(world):
     world(2).run(refusals_at_a_prefill)
-
-
-RESTARTING = torch.tensor([[0, 1, 2, 0, 1, 2]])
-PACKED = [
-    {"position_ids": RESTARTING},
-    {"position_ids": RESTARTING, "use_cache": False},
-    {"cu_seq_lens_q": torch.tensor([0, 3, 6])},
-]
-
-
-def packed_sequences():
-    # In a multimodal model's positions, only the first of four rows counts plain tokens.
-    four_rows = {"position_ids": torch.cat([RESTARTING, torch.arange(6).expand(3, 6)])[:, None]}
-    for model, calls in ((parallel(), PACKED), (qwen.parallel(), [*PACKED, four_rows])):
-        for options in calls:
-            with pytest.raises(ValueError, match="as for packed sequences"):
-                model(tokens(1, 6), **options)
-
-
-def test_packed_sequences_are_refused(world):
-    world(2).run(packed_sequences)
 
 
 def cached(model, length):

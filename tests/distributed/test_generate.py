@@ -8,7 +8,7 @@ import torch.distributed as dist
 from transformers import CompileConfig, DynamicCache
 
 from prefillkit.distributed import parallelize
-from prefillkit.distributed.collectives import Replica
+from prefillkit.distributed.replica import Replica
 from tests.distributed.deepseek import build, cache_state, parallel, stock
 from tests.distributed.serving import assert_same, left_padding, tokens
 from tests.distributed.world import mesh, traffic
@@ -99,9 +99,9 @@ def calls_for(new_tokens):
     return traffic(lambda: parallel().generate(tokens(2, 9), max_new_tokens=new_tokens))
 
 
-def test_decode_sends_only_its_tokens(world):
+def test_decode_sends_only_its_tokens_and_a_sign_of_life(world):
     short, long = (world(2).run(calls_for, count)[0] for count in (1, 4))
-    assert long == short + [("broadcast", 2 * 2 * 8)] * 3
+    assert long == short + [("broadcast", 2 * 2 * 8), ("all_gather", 8)] * 3
 
 
 def generate_compiled(cp):

@@ -49,6 +49,8 @@ def test_without_a_launcher(monkeypatch):
         ({"dp_size": 0}, ValueError, "dp_size is 0"),
         ({"cp_size": "2"}, TypeError, "cp_size is str"),
         ({"timeout": 0}, ValueError, "timeout is 0"),
+        ({"timeout": 1e300}, ValueError, "expected from a millisecond to 100 years"),
+        ({"timeout": 1e-9}, ValueError, "expected from a millisecond to 100 years"),
         ({"timeout": "5"}, TypeError, "timeout is str"),
         ({"device_type": "cuda:0"}, ValueError, "device_type is 'cuda:0'"),
     ],

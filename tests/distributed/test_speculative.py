@@ -1,5 +1,7 @@
 """Speculative generation on several ranks."""
 
+import copy
+import functools
 import itertools
 from unittest import mock
 
@@ -7,10 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from prefillkit.distributed import RankMismatchError
+from prefillkit.distributed import RankMismatchError, generate_speculative
 from prefillkit.models.deepseek_v4.sampling import Sampler
 from tests.distributed.deepseek import cache_state, parallel_pair, stock
 from tests.distributed.serving import assert_same
+from tests.distributed.test_replica import fail_on_odd_rank, raises_on_all
 from tests.distributed.world import mesh
 from tests.models.deepseek_v4.test_speculative import (
     CHI_SQUARED_LIMIT,
@@ -86,3 +89,46 @@ def test_sampling_keeps_the_targets_distribution(world):
     first, second = world(2).run(sample_on_rank)
     assert first.equal(second)
     assert chi_squared(first) < CHI_SQUARED_LIMIT
+
+
+def with_an_odd_rank():
+    (model, draft), odd = parallel_pair(cp=2, **SMALL), int(dist.get_rank() == 3)
+    ids = prompts([6])["input_ids"]
+    for cause, options in {
+        "token ids": {"input_ids": (ids + odd) % 4},
+        "temperature": {"do_sample": True, "temperature": 1 + odd},
+        "num_draft_tokens": {"num_draft_tokens": 1 - odd},
+        "misspelled": {"misspelled": 1} if odd else {},
+    }.items():
+        with pytest.raises(RankMismatchError, match=cause):
+            generate_speculative(model, draft, **{"input_ids": ids, **options}, max_new_tokens=3)
+    with pytest.raises(RankMismatchError, match="streams"):
+        draft(ids, torch.full((1, 6, 4, 48), 0.5 + odd))
+    with pytest.raises(ValueError, match="streams has shape"):
+        draft(ids, torch.zeros(1, 3 + odd, 4, 48))
+    with draft.layers[0].register_forward_pre_hook(fail_on_odd_rank), raises_on_all():
+        generate_speculative(model, draft, ids, max_new_tokens=3)
+
+    model, draft = copy.deepcopy((model, draft))
+    expected = speculate(one_process(), {"input_ids": ids}, max_new_tokens=5)
+    actual = speculate((model, draft), {"input_ids": ids}, max_new_tokens=5)
+    assert_same(actual.sequences, expected.sequences)
+
+
+def test_every_rank_raises_if_one_differs_or_fails(world):
+    world(4).run(with_an_odd_rank)
+
+
+def with_a_foreign_forward():
+    model, draft = copy.deepcopy(parallel_pair(**SMALL))
+    attention = draft.layers[0].self_attn
+    attention.forward = functools.partial(attention.forward)
+    for length in (1, 7):
+        with pytest.warns(UserWarning, match="forward on layers.0.self_attn"):
+            actual = speculate((model, draft), prompts([length]), max_new_tokens=3)
+        expected = speculate(one_process(), prompts([length]), max_new_tokens=3)
+        assert_same(actual.draft_cache.layers[0].keys, expected.draft_cache.layers[0].keys)
+
+
+def test_a_draft_with_another_librarys_forward_runs_whole(world):
+    world(2).run(with_a_foreign_forward)

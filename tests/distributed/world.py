@@ -22,6 +22,7 @@ DEADLINE_SECONDS = 600
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
+        "peft",
         "pytest",
         "prefillkit.distributed.models.deepseek_v4.mtp",
         "prefillkit.distributed.models.qwen3_5",

@@ -5,18 +5,38 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..family import Family, Forwards, Prefill
 from ..tensor_parallel import Sharder
 from .attention import SplitAttention
 
+_RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}
+_TINY_SETTINGS = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", *_RATES],
+    "mlp_layer_types": ["moe"] * 3,
+    "compress_rates": _RATES,
+    **dict.fromkeys(("num_attention_heads", "n_routed_experts"), 4),
+    **dict.fromkeys(("o_groups", "num_experts_per_tok", "index_topk"), 2),
+    **dict.fromkeys(("sliding_window", "o_lora_rank"), 8),
+    **dict.fromkeys(("q_lora_rank", "moe_intermediate_size"), 16),
+}
+
 
 class DeepseekV4(Family):
+    tiny_settings = _TINY_SETTINGS
+
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
         if set(decoder.config.layer_types) == {"sliding_attention"}:
             return torch.arange(past, valid.shape[1], device=valid.device)[None]
         return (valid.cumsum(1)[:, past:] - 1).clamp_min(0)
+
+    def bypassed(self, decoder: Any) -> tuple[list[nn.Module], list[nn.Module]]:
+        mixers = [layer.self_attn for layer in decoder.layers]
+        inner = (named for mixer in mixers for named in mixer.named_modules())
+        skipped = [m for name, m in inner if name.endswith(("compressor", "indexer", "scorer"))]
+        return [*decoder.layers, *mixers], skipped
 
     def mixers(self, decoder: Any, prefill: Prefill) -> Forwards:
         attention = SplitAttention(decoder, prefill)
@@ -40,16 +60,19 @@ def shard_layer(layer: Any, sharder: Sharder) -> None:
     sharder.outputs(attention.o_a_proj)
     sharder.inputs(attention.o_b_proj)
     sharder.sum_output(attention.o_b_proj)
-    attention.num_heads //= sharder.size
-    attention.num_key_value_groups //= sharder.size
-    attention.o_a_proj.n_groups //= sharder.size
-    # The stock forward reads its number of groups from the configuration, which layers share.
-    attention.config = copy.copy(attention.config)
-    attention.config.o_groups = attention.o_a_proj.n_groups
+    sharder.divide(attention, "num_heads", "num_key_value_groups")
+    sharder.divide(attention.o_a_proj, "n_groups")
+    sharder.later(_count_own_groups, attention)
 
     sharder.experts(layer.mlp.experts)
     sharder.gated_mlp(layer.mlp.shared_experts)
     sharder.sum_output(layer.mlp)
+
+
+def _count_own_groups(attention: Any) -> None:
+    # The stock forward reads its number of groups from the configuration, which layers share.
+    attention.config = copy.copy(attention.config)
+    attention.config.o_groups = attention.o_a_proj.n_groups
 
 
 FAMILY = DeepseekV4()

@@ -52,7 +52,9 @@ class SplitAttention:
         cos, sin = position_embeddings[attention.rope_layer_type]
         context = self._writer.write(attention, hidden_states, (cos, sin))
         if not self._tiles:
-            return torch.zeros_like(hidden_states), None
+            # With TP the projection ends in an exchange, for which every rank checks in.
+            width = attention.config.o_groups * attention.config.o_lora_rank
+            return attention.o_b_proj(hidden_states.new_zeros(len(hidden_states), 1, width)), None
         outputs = []
         for tile in self._tiles:
             rotation = cos[:, tile.rows], sin[:, tile.rows]
@@ -78,7 +80,7 @@ class SplitAttention:
         heads = _attention_with_sinks(queries, keys, mask, attention.sinks, attention.scaling)
         # Keys are values too, so the output carries their rotation.
         heads = apply_rotary_pos_emb(heads, rotation[0], -rotation[1], unsqueeze_dim=2)
-        groups = heads.reshape(*hidden.shape[:2], attention.o_a_proj.n_groups, -1)
+        groups = heads.reshape(*hidden.shape[:2], attention.config.o_groups, -1)
         projected: Tensor = attention.o_a_proj(groups)
         return projected.flatten(2)
 

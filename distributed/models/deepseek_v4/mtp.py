@@ -1,17 +1,31 @@
-"""The MTP draft of a model that may be parallelized."""
+"""The MTP draft and the speculative loop, for a model that may be parallelized."""
 
-from collections.abc import Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, ParamSpec
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
-from ....models.deepseek_v4.draft import Draft
-from ...collectives import fingerprint
+from ....models.deepseek_v4 import speculative
+from ....models.deepseek_v4.draft import Draft, DraftOutput
+from ....models.versions import check_on_untested_release
+from ....models.wrappers import inside_peft
+from ...replica import Fields
+from ..comparison import describe, describe_call
+from ..entry import describe_model, is_decode, joint_forward
 from ..family import Parallelism, parallelism_of, replaced_forwards
-from ..forward import begin_prefill, describe_inputs, is_decode
+from ..forward import begin_prefill, can_split
+from ..new_releases import tiny_model
+from ..obstacles import foreign_changes
+from ..segments import Segments
 from ..tensor_parallel import Sharder
-from . import shard_layer
+from . import FAMILY, shard_layer
+
+_Arguments = ParamSpec("_Arguments")
 
 
 class MtpDraft(Draft):
@@ -23,35 +37,51 @@ class MtpDraft(Draft):
 
     def __init__(self, model: Any, *, _weights: Mapping[str, Tensor] | None = None) -> None:
         super().__init__(model, _weights=_weights)
+        check_on_untested_release("speculative loop", self._compare_on_tiny_model)
         self._is_sharded = False
         self._follow_mesh()
 
-    def agree(self, step: str, tokens: Tensor, consensus: bool) -> Tensor:
-        parallelism = parallelism_of(self.target)
-        if parallelism and consensus:
-            return parallelism.replica.agree(tokens)
-        self.require_same(step, {"the tokens (checksum)": tokens})
-        return tokens
+    @wraps(Draft.forward)
+    def forward(self, *args: Any, **kwargs: Any) -> DraftOutput:
+        if parallelism_of(self.target) is None:
+            return super().forward(*args, **kwargs)
+        given = _by_name(Draft.forward, (self, *args), kwargs) | {"self": None}
+        # In a split prefill, each rank may have rows of its own.
+        ids, streams = (getattr(given.get(name), "shape", ()) for name in ("input_ids", "streams"))
+        if ids[1:2] != streams[1:2] or ids[1:2] == (1,):
+            given["streams"] = None
+        with joint_forward(self.target, given, " of the draft"):
+            return super().forward(*args, **kwargs)
 
-    def require_same(self, step: str, fields: Mapping[str, Tensor | int | str | None]) -> None:
+    def agree(self, step: str, tokens: Tensor, consensus: bool) -> Tensor:
         if parallelism := parallelism_of(self.target):
-            numbers = {k: v if isinstance(v, int) else fingerprint(v) for k, v in fields.items()}
-            parallelism.replica.require_same(step, numbers)
+            if consensus:
+                return parallelism.replica.agree(tokens)
+            parallelism.replica.require_same(step, {"the tokens (checksum)": describe(tokens)})
+        return tokens
 
     def _last_streams(
         self, ids: Tensor, streams: Tensor, padding: Tensor | None, cache: Cache, kept_rows: int
     ) -> Tensor:
         parallelism = self._follow_mesh()
-        if parallelism is None or is_decode(ids.shape[1], cache):
+        if parallelism is None or is_decode(ids, cache):
             return super()._last_streams(ids, streams, padding, cache, kept_rows)
-        fields = {**describe_inputs(parallelism, ids, padding, cache), "logits_to_keep": kept_rows}
-        parallelism.replica.require_same("the start of the draft's prefill", fields)
+        if parallelism.has_tp:
+            # Only plans the cuts, which refuses what has been put on the shards since.
+            shard_layer(self.layers[0], Sharder(parallelism.replica, self))
+        is_whole = streams.shape[1] == ids.shape[1]
+        if not can_split(parallelism, foreign_changes(self, self, *FAMILY.bypassed(self))):
+            # With one token, the first rank has it and the others have a stand-in.
+            if not is_whole or ids.shape[1] == 1:
+                segments = Segments(ids.shape[1], parallelism.replica.cp, parallelism.split)
+                streams = segments.gather(streams)
+            return super()._last_streams(ids, streams, padding, cache, kept_rows)
+
         positions = self._positions(ids, padding, cache)
         prefill = begin_prefill(parallelism, self, ids, padding, positions, cache)
         segments = prefill.segments
-        if streams.shape[1] == segments.length:
-            streams = segments.shard(streams)
-        with replaced_forwards(parallelism.family.mixers(self, prefill)):
+        streams = segments.shard(streams) if is_whole else streams
+        with replaced_forwards(FAMILY.mixers(self, prefill)):
             local = self._layer(
                 segments.shard(ids), streams, segments.shard(positions), None, cache
             )
@@ -59,7 +89,57 @@ class MtpDraft(Draft):
 
     def _follow_mesh(self) -> Parallelism | None:
         parallelism = parallelism_of(self.target)
-        if parallelism and parallelism.replica.tp.size() > 1 and not self._is_sharded:
-            shard_layer(self.layers[0], Sharder(parallelism.replica.tp))
+        if parallelism and parallelism.has_tp and not self._is_sharded:
+            sharder = Sharder(parallelism.replica, self)
+            shard_layer(self.layers[0], sharder)
+            sharder.apply()
             self._is_sharded = True
         return parallelism
+
+    def _compare_on_tiny_model(self) -> None:
+        """Drafts are mostly wrong there, so this leans on the rollback of every kind of layer."""
+        model = tiny_model("DeepseekV4ForCausalLM", self.target, FAMILY)
+        ids, mask = torch.randint(model.config.vocab_size, (2, 11)), torch.ones(2, 11).long()
+        mask[0, :3] = 0
+        options: dict[str, Any] = {"attention_mask": mask, "max_new_tokens": 8}
+        output = speculative.generate_speculative(
+            model, Draft(model), ids, num_draft_tokens=2, return_dict_in_generate=True, **options
+        )
+        ids, mask = output.sequences, F.pad(mask, (0, 8), value=1)
+        torch.testing.assert_close(ids, model.generate(ids[:, :11], **options))
+        # Tokens alone would hide a small error in the cache.
+        logits = model(ids[:, -1:], mask, cache=output.cache).logits
+        torch.testing.assert_close(logits, model(ids, mask).logits[:, -1:], rtol=0, atol=1e-4)
+
+
+def _on_every_rank(generate: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
+    @wraps(generate)
+    def joint(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Any:
+        given = _by_name(generate, args, kwargs)
+        model = inside_peft(given.pop("model", None))
+        if (parallelism := parallelism_of(model)) is None:
+            return generate(*args, **kwargs)
+
+        def describe_request() -> Fields:
+            for name in ("eos_token_id", "pad_token_id"):
+                if given[name] is None:
+                    given[name] = getattr(model.generation_config, name)
+            fields = describe_call(given, given.get("input_ids"), None, "the prompt's length")
+            return {**fields, **describe_model(model)}
+
+        with parallelism.replica.call("generate_speculative", describe_request):
+            return generate(*args, **kwargs)
+
+    return joint
+
+
+generate_speculative = _on_every_rank(speculative.generate_speculative)
+
+
+def _by_name(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The arguments and defaults. One that does not fit is for the call itself to refuse."""
+    parameters = inspect.signature(function).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    return defaults | dict(zip(parameters, args, strict=False)) | kwargs

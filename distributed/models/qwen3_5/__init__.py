@@ -1,22 +1,36 @@
 """Qwen3.5 and Qwen3.5-MoE: gated delta layers, with a full-attention layer among every few."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 
 from ....models.qwen3_5.mixer import check_supported
-from ..family import Family, Forwards, Prefill
+from ..comparison import records_past
+from ..family import DECODER_ARGUMENTS, Family, Forwards, Prefill
 from ..tensor_parallel import Sharder
 from .full_attention import SplitFullAttention
 from .linear_attention import SplitLinearAttention
+
+_TINY_SETTINGS = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(("num_attention_heads", "linear_num_value_heads", "num_experts"), 4),
+    **dict.fromkeys(("num_key_value_heads", "linear_num_key_heads", "num_experts_per_tok"), 2),
+    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim", "intermediate_size"), 16),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 16),
+}
 
 
 class Qwen3_5(Family):
     # A gathered input would have every rank run the whole recurrence.
     exchanges = ("boundary",)
+    # A processor gives this for text too.
+    arguments = replace(DECODER_ARGUMENTS, inert=(*DECODER_ARGUMENTS.inert, "mm_token_type_ids"))
+    tiny_settings = _TINY_SETTINGS
 
     def decoder(self, model: Any) -> Any:
         # A multimodal model merges its images into the embeddings first, on every rank.
@@ -29,10 +43,15 @@ class Qwen3_5(Family):
 
     def can_fill(self, cache: Cache) -> bool:
         # Rolling back needs the state after each of the last tokens, and summaries skip those.
-        return not cache.is_recording_past(0)
+        return not records_past(cache)
 
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
         return torch.arange(past, valid.shape[1], device=valid.device).expand(len(valid), -1)
+
+    def bypassed(self, decoder: Any) -> tuple[list[nn.Module], list[nn.Module]]:
+        names = ("linear_attn", "self_attn")
+        mixers = [getattr(layer, n) for layer in decoder.layers for n in names if hasattr(layer, n)]
+        return [*decoder.layers, *mixers], []
 
     def mixers(self, decoder: Any, prefill: Prefill) -> Forwards:
         linear, full = SplitLinearAttention(prefill), SplitFullAttention(prefill)
@@ -64,6 +83,7 @@ class Qwen3_5(Family):
 
 
 def _shard_full_attention(attention: Any, sharder: Sharder) -> None:
+    sharder.require_stock(attention)
     for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
         sharder.outputs(projection)
     sharder.inputs(attention.o_proj)
@@ -80,9 +100,8 @@ def _shard_linear_attention(mixer: Any, sharder: Sharder) -> None:
         sharder.parameter(mixer, name, 0)
     sharder.inputs(mixer.out_proj)
     sharder.sum_output(mixer)
-    for name in ("num_k_heads", "num_v_heads", "key_dim", "value_dim", "conv_dim"):
-        setattr(mixer, name, getattr(mixer, name) // sharder.size)
-    mixer.conv1d.in_channels = mixer.conv1d.out_channels = mixer.conv1d.groups = mixer.conv_dim
+    sharder.divide(mixer, "num_k_heads", "num_v_heads", "key_dim", "value_dim", "conv_dim")
+    sharder.divide(mixer.conv1d, "in_channels", "out_channels", "groups")
 
 
 FAMILY = Qwen3_5()

@@ -39,7 +39,8 @@ class SplitFullAttention:
         keys, values = segments.gather(torch.cat([keys, values], 2)).transpose(1, 2).chunk(2, 1)
         keys, values = self._prefill.cache.update(keys, values, attention.layer_idx)
         if not segments.rows:
-            return torch.zeros_like(hidden_states), None
+            # With TP the projection ends in an exchange, for which every rank checks in.
+            return attention.o_proj(torch.zeros_like(gate).flatten(2)), None
 
         tiles = []
         for piece, rows in zip(segments.mine, segments.split(queries), strict=True):

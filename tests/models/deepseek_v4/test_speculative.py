@@ -1,9 +1,14 @@
 """Speculative generation. A vocabulary of four tokens lets a random draft be right at times."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
+import peft
 import pytest
 import torch
+from accelerate import cpu_offload
 
 from prefillkit.distributed import generate_speculative
 from prefillkit.models.deepseek_v4 import speculative
@@ -110,6 +115,51 @@ def test_sequences_end_where_plain_ones_do(end, max_new_tokens):
     assert sequences.tolist() == stock(**SMALL).generate(**inputs, **options).tolist()
 
 
+def test_tensors_and_arrays_work_as_lists_and_numbers_do():
+    pair, inputs = one_process(), prompts([5, 9, 2])
+    for end in (0, [0], [1, 3]):
+        options = {"eos_token_id": end, "pad_token_id": 2, "max_new_tokens": 9}
+        expected = speculate(pair, inputs, **options).sequences
+        for kind in (torch.tensor, np.array):
+            wrapped = {name: kind(value) for name, value in options.items()}
+            assert speculate(pair, inputs, **wrapped).sequences.equal(expected)
+
+
+def test_the_limit_reserves_no_memory():
+    inputs = prompts([9])
+    inputs["eos_token_id"] = int(stock(**SMALL).generate(**inputs, max_new_tokens=3)[0, -1])
+    expected = stock(**SMALL).generate(**inputs, max_new_tokens=99)
+    assert speculate(one_process(), inputs, max_new_tokens=10**30).sequences.equal(expected)
+
+
+def test_a_thread_gets_only_its_own_streams():
+    (model, draft), results = one_process(), []
+
+    def run(length):
+        return speculate((model, draft), prompts([length]), max_new_tokens=4).sequences
+
+    def interrupt(*unused):
+        if not results and threading.current_thread() is threading.main_thread():
+            with ThreadPoolExecutor(1) as pool:
+                results.append(pool.submit(run, 5).result())
+
+    with model.model.norm.register_forward_pre_hook(interrupt):
+        results.append(run(9))
+    assert_same(results, [model.generate(**prompts([n]), max_new_tokens=4) for n in (5, 9)])
+
+
+def test_a_peft_model_and_models_that_are_refused():
+    lora = peft.LoraConfig(target_modules=["q_b_proj"], init_lora_weights=False)
+    model, inputs = peft.get_peft_model(build(**SMALL), lora).eval(), prompts([9, 4])
+    output = speculate((model, build_draft(model)), inputs, max_new_tokens=8)
+    assert output.sequences.equal(model.generate(**inputs, max_new_tokens=8))
+    prompt = peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")
+    with pytest.raises(ValueError, match="cannot run the adapter 'default'"):
+        build_draft(peft.get_peft_model(build(), prompt))
+    with pytest.raises(ValueError, match="offloaded weights"):
+        build_draft(cpu_offload(build(), "cpu"))
+
+
 SAMPLES = 3000
 SAMPLING = {"do_sample": True, "temperature": 1.3, "top_k": 3}
 
@@ -138,6 +188,21 @@ def chi_squared(answers):
 CHI_SQUARED_LIMIT = 54.05
 
 
+def test_a_draft_that_is_not_finite_is_rejected_and_sampling_stays_exact():
+    model, draft = one_process()
+
+    def spoil(module, args, output):
+        for row, value in enumerate((torch.nan, torch.inf, -torch.inf)):
+            output.logits[row::4] = value
+
+    draft.register_forward_hook(spoil)
+    assert chi_squared(sample((model, draft))) < CHI_SQUARED_LIMIT
+    inputs = prompts([9] * 4)
+    output = speculate((model, draft), inputs, max_new_tokens=20)
+    assert output.sequences.equal(model.generate(**inputs, max_new_tokens=20))
+    assert output.accepted[:3].tolist() == [0, 0, 0]
+
+
 def test_the_distribution_check_notices_a_lax_judge():
     honest = Sampler.judge
     with mock.patch.object(Sampler, "judge", lambda self, d, q, p: honest(self, d, q / 2, p)):
@@ -152,12 +217,21 @@ def test_the_distribution_check_notices_a_lax_judge():
         ({"max_new_tokens": 0}, "max_new_tokens is 0"),
         ({"temperature": 0.5}, "without do_sample"),
         ({"do_sample": True, "top_p": 2.0}, "top_p"),
+        ({"do_sample": True, "top_p": torch.nan}, "top_p is nan"),
+        ({"do_sample": True, "temperature": 1e-45}, "temperature is 1e-45"),
+        ({"do_sample": "no"}, "do_sample is 'no'"),
+        ({"consensus": 2}, "consensus is 2"),
+        ({"eos_token_id": 2**63}, "eos_token_id is 9223372036854775808"),
+        ({"eos_token_id": range(10**12)}, "eos_token_id holds 1000000000000 tokens"),
+        ({"eos_token_id": [0.5]}, "eos_token_id is float"),
+        ({"pad_token_id": torch.tensor([1, 2])}, "pad_token_id holds 2 tokens"),
+        ({"input_ids": torch.tensor([[1, 4, 0]])}, "input_ids holds 4"),
         ({"attention_mask": torch.tensor([[1, 1, 0]])}, "left padding only"),
         ({"attention_mask": torch.ones(1, 4)}, r"attention_mask has shape \(1, 4\)"),
     ],
 )
 def test_bad_arguments(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError, IndexError), match=message):
         generate_speculative(*one_process(), **{**prompts([3]), "max_new_tokens": 2, **options})
 
 

@@ -1,0 +1,69 @@
+"""What other libraries may have done to a model that a split prefill would leave out.
+
+This is looked for at each prefill, so it does not matter who came to the model first.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from ...models.stand_in import StandIn
+from ...models.wrappers import is_in_layers
+from .comparison import describe
+
+
+def forward_attribute(module: nn.Module) -> str:
+    """accelerate's wrapper stays outermost, and calls the forward by another name."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def is_stock(module: nn.Module, forward: Any = None) -> bool:
+    """Whether the module's forward is transformers' or torch's own, or `patch`'s in its place."""
+    forward = forward or vars(module).get(forward_attribute(module))
+    forward = forward.previous if isinstance(forward, StandIn) else forward
+    return StandIn(module, forward).replaced is not None
+
+
+def name_in(model: nn.Module, module: nn.Module) -> str:
+    name = next(name for name, candidate in model.named_modules() if candidate is module)
+    return f"{name} ({type(module).__module__}.{type(module).__name__})"
+
+
+def foreign_changes(
+    model: Any, decoder: Any, replaced: Iterable[nn.Module], skipped: Iterable[nn.Module]
+) -> Iterator[str]:
+    """Each change, in words that follow "a prefill with".
+
+    Args:
+        replaced: modules whose forward a split prefill replaces, or relies on.
+        skipped: modules that it does not even call, so that their hooks would not run.
+    """
+    for adapter, config in getattr(model, "peft_config", {}).items():
+        if not is_in_layers(config) and not config.is_prompt_learning:
+            yield f"the adapter {adapter!r} ({type(config).__name__})"
+    for module in decoder.modules():
+        if any(weight is not None and weight.is_meta for weight in module._parameters.values()):
+            yield "offloaded weights"
+        for hook in module._forward_pre_hooks.values():
+            # That is how PEFT hands its layers what they need to know of the whole batch.
+            if getattr(getattr(hook, "func", hook), "__module__", "").startswith("peft."):
+                yield f"PEFT's arguments {describe(getattr(hook, 'keywords', None))}"
+    attention = decoder.config._attn_implementation or "eager"
+    is_flash = "flash" in attention and "paged" not in attention
+    if attention not in ("eager", "sdpa", "flex_attention") and not is_flash:
+        yield f"the attention implementation {attention!r}"
+    for module in replaced:
+        if not is_stock(module):
+            yield f"another library's forward on {name_in(model, module)}"
+    for module in skipped:
+        if not is_stock(module) or module._forward_hooks or module._forward_pre_hooks:
+            yield f"a hook or another library's forward on {name_in(model, module)}"
+
+
+def adapter_state(model: nn.Module) -> str | None:
+    """Which of PEFT's adapters are switched on."""
+    if not hasattr(model, "peft_config"):
+        return None
+    layer: Any = next((m for m in model.modules() if hasattr(m, "_disable_adapters")), None)
+    return None if layer is None or layer.disable_adapters else describe(layer.active_adapters)
