@@ -117,7 +117,7 @@ def replayed(function: Callable[_P, _R]) -> Callable[_P, _R]:
                     return replay
                 if variant.tried:
                     return function(*args, **kwargs)
-                named = dict(zip(positional, args, strict=False)) | kwargs
+                named: dict[str, Any] = dict(zip(positional, args, strict=False)) | kwargs
                 _thread.tape = tape = Tape({n: t for n, t in named.items() if type(t) in _TENSORS})
                 try:
                     results = function(*args, **kwargs)

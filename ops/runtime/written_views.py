@@ -27,7 +27,7 @@ def pass_bases(
         from torch._higher_order_ops.auto_functionalize import get_base
 
         if len(values) == len(names):
-            geometry: list[int] = []
+            geometry: list[int | torch.SymInt] = []
 
             def base_of(view: Tensor) -> Tensor:
                 base: Tensor | None = get_base(view)  # type: ignore[no-untyped-call]

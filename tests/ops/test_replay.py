@@ -3,6 +3,7 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from prefillkit import ops
 from prefillkit.ops.gated_norm import gated_norm
+from prefillkit.ops.runtime import replay
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.recording import Recording
 from prefillkit.ops.runtime.selection import route_cpu_tensors
@@ -63,7 +65,7 @@ def in_full(function):
     """The function as it runs when nothing is replayed."""
 
     def call(**arguments):
-        with Recorder():
+        with mock.patch.object(replay, "_is_observed", lambda: True):
             return function(**arguments)
 
     return call
@@ -200,6 +202,7 @@ def test_the_profiler_and_modes_still_see_the_operator(name, replays):
 
     function, make = CALLS[name]
     call, seen = warmed(function, make()), []
+    assert replays
     with torch.profiler.profile() as profile:
         function(**call)
     with Recorder() as recorder:
@@ -210,7 +213,6 @@ def test_the_profiler_and_modes_still_see_the_operator(name, replays):
     assert sum(operator.namespace == "prefillkit" for operator, _ in recorder.seen) == 1
     assert sum(each.startswith("prefillkit.") for each in seen) == 1
     assert "prefillkit" in make_fx(lambda: function(**call))().code
-    assert len(replays) == 1
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

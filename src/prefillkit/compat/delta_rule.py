@@ -74,9 +74,9 @@ def chunk_gated_delta_rule(
         "allow_neg_eigval": allow_neg_eigval,
         "state_v_first": _layout(state_v_first, transpose_state_layout),
     }
-    tokens = (q, k, v, g, beta)
+    tokens: dict[str, Any] = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
     results = ops.chunk_gated_delta_rule(
-        *tokens,
+        **tokens,
         initial_state=initial_state,
         output_final_state=output_final_state,
         cu_seqlens=cu_seqlens,
@@ -96,30 +96,31 @@ def _layout(state_v_first: bool | None, transpose_state_layout: bool | None) -> 
 
 
 def _states_before_chunks(
-    tokens: tuple[Tensor, ...],
+    tokens: dict[str, Tensor],
     initial_state: Tensor | None,
     cu_seqlens: Indices | None,
     chunk_size: int,
     options: dict[str, Any],
 ) -> Tensor:
     """[B, chunks, Hv, K, V] in k's dtype. The kernels keep no such states, so this is a rerun."""
-    q, _, v = tokens[:3]
+    q, v = tokens["q"], tokens["v"]
     shape = arguments.state_shape(q, v, options["state_v_first"])
     sequences = sequence_rows(cu_seqlens, *q.shape[:2])
     starts = [range(rows.start, rows.stop, chunk_size) for rows in sequences]
     states = q.new_zeros(sum(map(len, starts)), *shape)
-    flat, place = [t.flatten(0, 1)[None] for t in tokens], 0
+    flat, place = {name: t.flatten(0, 1)[None] for name, t in tokens.items()}, 0
     options = options | {"output_final_state": True, "state_dtype": torch.float32}
     for n, firsts in enumerate(starts):
         state = None if initial_state is None else initial_state[n : n + 1]
         if firsts and state is not None:
             states[place] = state[0]
         for later, (first, end) in enumerate(pairwise(firsts), place + 1):
-            chunk = (t[:, first:end] for t in flat)
-            _, state = ops.chunk_gated_delta_rule(*chunk, initial_state=state, **options)
+            chunk: dict[str, Any] = {name: t[:, first:end] for name, t in flat.items()}
+            _, state = ops.chunk_gated_delta_rule(**chunk, initial_state=state, **options)
+            assert state is not None
             states[later] = state[0]
         place += len(firsts)
-    return states.unflatten(0, (len(q), len(states) // max(len(q), 1)))
+    return states.view(len(q), len(states) // max(len(q), 1), *shape)
 
 
 def fused_recurrent_gated_delta_rule(
