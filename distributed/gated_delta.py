@@ -7,6 +7,8 @@ The delta rule's summaries are large, so a batch of short sequences exchanges it
 """
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -116,68 +118,75 @@ def cp_chunk_gated_delta_rule(
     for name, gate in (("g", g), ("beta", beta)):
         is_float = isinstance(gate, Tensor) and gate.is_floating_point()
         check_tensor(name, gate, (gate.dtype,) if is_float else FLOATS, q.device, v.shape[:3])
-    sequences, pieces = plan.piece_lens.shape
-    heads, key_size, value_size = v.shape[2], q.shape[3], v.shape[3]
-    state_shape = (sequences, heads, key_size, value_size)
+    state_shape = (len(plan.piece_lens), v.shape[2], q.shape[3], v.shape[3])
+    states = q.new_zeros(state_shape, dtype=torch.float32)
     if initial_state is not None:
         check_tensor("initial_state", initial_state, FLOATS, q.device, state_shape)
+        states.copy_(initial_state)
+    output = advance_delta_rule(
+        (q, k, v, g, beta),
+        states,
+        plan,
+        group,
+        scale=scale,
+        use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+        use_gate_in_kernel=use_gate_in_kernel,
+        A_log=A_log,
+        dt_bias=dt_bias,
+        use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+    )
+    return output, states
 
-    def rule(tokens: _Tokens, lengths: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
-        output, end = ops.chunk_gated_delta_rule(
-            *tokens,
-            scale=scale,
-            initial_state=start,
-            output_final_state=True,
-            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
-            cu_seqlens=_bounds(lengths, q.device),
-            use_gate_in_kernel=use_gate_in_kernel,
-            A_log=A_log,
-            dt_bias=dt_bias,
-            use_beta_sigmoid_in_kernel=use_beta_sigmoid_in_kernel,
-            allow_neg_eigval=allow_neg_eigval,
-        )
-        assert end is not None
-        return output, end
 
-    def run(values: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
-        return rule((q, k, values, g, beta), plan.q_lens, start)
-
+def advance_delta_rule(
+    tokens: _Tokens, states: Tensor, plan: PrefillPlan, group: ProcessGroup | None, **options: Any
+) -> Tensor:
+    """`cp_chunk_gated_delta_rule` in place on `states`, which may be most of a batch's memory."""
+    q, k, v, g, beta = tokens
+    (sequences, heads, key_size, value_size), pieces = states.shape, plan.piece_lens.shape[1]
+    rule = partial(ops.chunk_gated_delta_rule, state_v_first=False, **options)
+    local = partial(rule, cu_seqlens=_bounds(plan.q_lens, q.device))
     if pieces == 1:
-        return run(v, initial_state)
+        return local(*tokens, states=states, has_initial_state=True)[0]
+
     token_bytes = (q.shape[2] * key_size + heads * value_size) * q.itemsize + 2 * heads * 4
     summary_bytes = heads * key_size * (key_size + value_size) * 4
     if len(plan.restore) * token_bytes < sequences * pieces * summary_bytes:
-        whole = _gather_tokens((q, k, v, g, beta), plan, group)
-        output, final_state = rule(whole, plan.piece_lens.sum(1), initial_state)
-        return plan.shard(output, dim=1), final_state
+        whole, bounds = (
+            _gather_tokens(tokens, plan, group),
+            _bounds(plan.piece_lens.sum(1), q.device),
+        )
+        output = rule(*whole, cu_seqlens=bounds, states=states, has_initial_state=True)[0]
+        return plan.shard(output, dim=1)
+
+    def end_state(values: Tensor, start: Tensor | None) -> Tensor:
+        _, end = local(q, k, values, g, beta, initial_state=start, output_final_state=True)
+        assert end is not None
+        return end
+
+    def advance(state: Tensor, summary: Tensor, piece: int) -> Tensor:
+        with torch.autocast(state.device.type, enabled=False):
+            return (summary[..., :key_size] @ state).add_(summary[..., key_size:])
 
     # A piece maps a state S to transition @ S + offset. From S = 0 the rule gives the offset, and
     # from S = I with zero values it gives the transition.
     identity = torch.eye(key_size, dtype=torch.float32, device=q.device)
     identity = identity.expand(len(plan.q_lens), heads, -1, -1)
     summaries = torch.cat(
-        [run(v.new_zeros(*v.shape[:3], key_size), identity)[1], run(v, None)[1]], dim=-1
+        [end_state(v.new_zeros(*v.shape[:3], key_size), identity), end_state(v, None)], dim=-1
     )
-
-    def advance(state: Tensor, summary: Tensor, piece: int) -> Tensor:
-        with torch.autocast(state.device.type, enabled=False):
-            return (summary[..., :key_size] @ state).add_(summary[..., key_size:])
-
-    if initial_state is None:
-        initial_state = summaries.new_zeros(()).expand(state_shape)
-    starts, final_state = _fold(initial_state.float(), summaries, advance, plan, group)
-    del summaries
-    return run(v, starts)[0], final_state
+    starts, final_state = _fold(states.float(), summaries, advance, plan, group)
+    states.copy_(final_state)
+    del summaries, final_state
+    return local(*tokens, initial_state=starts)[0]
 
 
 def _gather_tokens(tokens: _Tokens, plan: PrefillPlan, group: ProcessGroup | None) -> _Tokens:
     """Every rank's rows. The others' queries stay zero, since their outputs are not wanted."""
     q, k, v, g, beta = tokens
-    widths = [k.shape[2:].numel(), v.shape[2:].numel()]
-    joined = plan.gather(torch.cat([k.flatten(2), v.flatten(2)], 2), group, dim=1)
-    keys, values = joined.split_with_sizes(widths, dim=2)
+    k, v = plan.gather(k, group, dim=1), plan.gather(v, group, dim=1)
     g, beta = plan.gather(torch.stack([g.float(), beta.float()]), group, dim=2)
-    k, v = keys.unflatten(2, k.shape[2:]), values.unflatten(2, v.shape[2:])
     return q.new_zeros(k.shape).index_copy_(1, plan.rows.to(q.device), q), k, v, g, beta
 
 

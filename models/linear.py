@@ -107,6 +107,7 @@ def _can_reroute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and weight.dim() == 2
         and (bias is None or bias.shape == weight.shape[:1])
         and not x.is_nested
+        and len(weight) > 0
         and x.numel() >= MIN_ROWS * weight.shape[1] > 0
         and x.shape[-1] == weight.shape[1]
         and is_slow(*((x, weight) if bias is None else (x, weight, bias)))
@@ -148,10 +149,14 @@ def _widen_for_many_rows(rows: Tensor, weight: Tensor, bias: Tensor | None, out:
 
 
 def _widen_for_few_rows(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    # With the weight on the left, MKL stays at full speed on a narrow tile.
-    columns, sums = rows.T.contiguous(), rows.new_empty(len(weight), len(rows))
-    for tile in _tiles(weight, _CACHED_WEIGHTS):
-        torch.mm(weight[tile].float(), columns, out=sums[tile])
+    # With the weight on the left, MKL stays at full speed on a narrow tile. The third dimension
+    # avoids torch's slow copy for a transposed matrix.
+    columns, sums = rows[None].mT.contiguous()[0], rows.new_empty(len(weight), len(rows))
+    tiles = _tiles(weight, _CACHED_WEIGHTS)
+    buffer = rows.new_empty(tiles[0].stop, weight.shape[1])
+    for tile in tiles:
+        narrow = weight[tile]
+        torch.mm(buffer[: len(narrow)].copy_(narrow), columns, out=sums[tile])
     out.copy_(sums.T if bias is None else sums.T.add_(bias))
 
 

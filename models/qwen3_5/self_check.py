@@ -45,7 +45,8 @@ def _compare_mixer(cls: Any, config: Any) -> None:
     group = config.linear_num_value_heads // config.linear_num_key_heads
     config.hidden_size = _WIDTH
     config.linear_num_key_heads, config.linear_num_value_heads = 2, 2 * group
-    index = config.layer_types.index("linear_attention")
+    # The last, because a layer may ask the cache whether that one has run.
+    index = max(i for i, kind in enumerate(config.layer_types) if kind == "linear_attention")
     layer = cls(config, index).float().eval()
     for name, parameter in layer.named_parameters():
         # A slow decay, so that a fault in the carried state shows.

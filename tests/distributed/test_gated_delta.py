@@ -109,10 +109,8 @@ def test_traffic_is_three_rows_and_one_summary_a_head(world, tokens):
 
 
 def test_a_short_prompt_sends_its_tokens_instead(world):
-    keys_and_values, gates = 5 * (2 * 32 + 4 * 24) * 4, 5 * 2 * 4 * 4
-    assert world(2).run(sent_for, 10)[0][1:] == [
-        ("all_gather", n) for n in (keys_and_values, gates)
-    ]
+    keys, values, gates = 5 * 2 * 32 * 4, 5 * 4 * 24 * 4, 5 * 2 * 4 * 4
+    assert world(2).run(sent_for, 10)[0][1:] == [("all_gather", n) for n in (keys, values, gates)]
 
 
 def compare_raw_gates(tokens):

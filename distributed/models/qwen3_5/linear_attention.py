@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ....models import caches
 from ....models.qwen3_5.mixer import Tokens, as_one_row, convolution_options, gate_options, mix
-from ...gated_delta import cp_causal_conv1d_qkv, cp_chunk_gated_delta_rule
+from ...gated_delta import advance_delta_rule, cp_causal_conv1d_qkv
 from ...plan import plan_prefill
 from ..family import Prefill
 
@@ -53,12 +53,17 @@ class SplitLinearAttention:
         return q, k, v
 
     def _delta_rule(self, state: Tensor | None, mixer: Any, tokens: Tokens) -> Tensor:
-        heads, state = cp_chunk_gated_delta_rule(
-            *as_one_row(tokens),
-            self._plan,
-            self._segments.group,
-            initial_state=state,
-            **gate_options(mixer),
+        cache, index = self._cache, mixer.layer_idx
+        in_place = caches.is_stock_cache(cache, index)
+        if state is None:
+            shape = (len(tokens[0]), mixer.num_v_heads, mixer.head_k_dim, mixer.head_v_dim)
+            state = tokens[0].new_zeros((), dtype=torch.float32).expand(shape)
+            if in_place:
+                state = cache.update_recurrent_state(state, index)
+        state = state if in_place else state.clone()
+        heads = advance_delta_rule(
+            as_one_row(tokens), state, self._plan, self._segments.group, **gate_options(mixer)
         )
-        self._cache.update_recurrent_state(state, mixer.layer_idx)
+        if not in_place:
+            cache.update_recurrent_state(state, index)
         return heads

@@ -36,7 +36,9 @@ def test_every_norm_and_mlp_is_fused(family, fused_calls):
         for module in model.modules()
         if not vars(module).get("group_size") and vars(module).get("activation") != "sigmoid"
     ]
-    assert len(fused_calls) == sum("RMSNorm" in name or "MLP" in name for name in names)
+    # A norm may run several times, and an MLP's gate has no weight.
+    fused = {id(call if call[1] is None else call[1]) for call in fused_calls}
+    assert len(fused) == sum("RMSNorm" in name or "MLP" in name for name in names)
 
 
 def test_other_calls_take_the_stock_code(fused_calls):
