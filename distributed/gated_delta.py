@@ -145,6 +145,7 @@ def advance_delta_rule(
     """`cp_chunk_gated_delta_rule` in place on `states`, which may be most of a batch's memory."""
     q, k, v, g, beta = tokens
     (sequences, heads, key_size, value_size), pieces = states.shape, plan.piece_lens.shape[1]
+    rule: Callable[..., tuple[Tensor, Tensor | None]]
     rule = partial(ops.chunk_gated_delta_rule, state_v_first=False, **options)
     local = partial(rule, cu_seqlens=_bounds(plan.q_lens, q.device))
     if pieces == 1:

@@ -120,7 +120,7 @@ def _convolve(
         caches.advance_conv_state(cache, index, width, length, columns)
     if bounds is None:
         return outputs
-    q, k, v = (part.unflatten(0, mixed.shape[:2]) for part in outputs)
+    q, k, v = (torch.unflatten(part, 0, mixed.shape[:2]) for part in outputs)
     return q, k, v
 
 

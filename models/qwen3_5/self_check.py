@@ -51,7 +51,7 @@ def _compare_mixer(cls: Any, config: Any) -> None:
     for name, parameter in layer.named_parameters():
         # A slow decay, so that a fault in the carried state shows.
         parameter.normal_(-3.0 if name == "A_log" else 0.0, parameter.shape[-1] ** -0.5)
-    pieces = torch.randn(2, 11, _WIDTH, dtype=torch.float32).split([7, 3, 1], dim=1)
+    pieces = torch.randn(2, 11, _WIDTH, dtype=torch.float32).split_with_sizes([7, 3, 1], dim=1)
     masks = (torch.arange(7) >= torch.tensor([[0], [2]]), None, None)
 
     def results(forward: Any) -> object:

@@ -49,7 +49,7 @@ class SplitLinearAttention:
             **convolution_options(mixer),
         )
         caches.advance_conv_state(self._cache, index, width, length, history[..., -length:])
-        q, k, v = (part.unflatten(0, mixed.shape[:2]) for part in outputs)
+        q, k, v = (torch.unflatten(part, 0, mixed.shape[:2]) for part in outputs)
         return q, k, v
 
     def _delta_rule(self, state: Tensor | None, mixer: Any, tokens: Tokens) -> Tensor:
