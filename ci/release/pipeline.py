@@ -121,5 +121,7 @@ def print_summary(core: Wheel) -> None:
     for result in speed["results"]:
         if result["target"] == best:
             print("    {workload:<26}{milliseconds:8.2f} ms{speedup:7.1f}x".format(**result))
+    if overheads := [call["times_add"] for call in speed.get("calls", ())]:
+        print(f"  calls     {min(overheads):.1f} to {max(overheads):.1f} times a tiny torch.add")
     print(f"  wheel     {core.path}\n  sha256    {sha256(core.path)}")
     print(f"  reports   {core.report('speed').parent}")

@@ -24,6 +24,7 @@ _SHORT_TESTS = (
     "tests/ops/test_properties.py",
     "-k",
     "test_case and not matrix and not far or stay_in_bounds",
+    "-n2",
 )
 
 
@@ -51,6 +52,8 @@ def sanitize(session: nox.Session) -> None:
         str(_runtime_library(session, "g++", name)) for name in ("libasan.so", "libstdc++.so")
     )
     env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    # Threads that spin would take the cores from the other worker.
+    env["GOMP_SPINCOUNT"] = "0"
     others = [argument for argument in session.posargs if argument != "--short"]
     tests = (*(_SHORT_TESTS if "--short" in session.posargs else _KERNEL_TESTS), *others)
     session.run("pytest", "-q", f"--cpu-library={library}", "--capture=sys", *tests, env=env)
