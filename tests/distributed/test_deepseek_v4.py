@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
 from prefillkit.distributed import parallelize
 from prefillkit.distributed.models.deepseek_v4 import attention, exchange
 from tests.distributed import deepseek

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import DynamicCache
 
+import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
 from prefillkit.distributed import MtpDraft, parallelize
 from prefillkit.models.deepseek_v4.draft import recorded_streams
 from tests.distributed.deepseek import (

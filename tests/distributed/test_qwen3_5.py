@@ -10,6 +10,7 @@ import transformers
 from prefillkit import patch
 from prefillkit.distributed import parallelize
 from prefillkit.distributed.models.qwen3_5 import full_attention
+from prefillkit.models.versions import series
 from tests.distributed.serving import REQUESTS, assert_same, left_padding, serve, tokens
 from tests.distributed.world import mesh
 
@@ -74,7 +75,9 @@ def cache_state(cache, mask):
     linear = [cache.layers[0], cache.layers[2]]
     state = [(layer.conv_states[0].clone(), layer.recurrent_states[0].clone()) for layer in linear]
     state.append((cache.layers[1].keys.clone(), cache.layers[1].values.clone()))
-    return state, [int(layer.get_seq_length()) for layer in cache.layers]
+    # Before transformers 5.25, a linear layer does not count its tokens.
+    counting = [layer for layer in cache.layers if hasattr(layer, "get_seq_length")]
+    return state, [int(layer.get_seq_length()) for layer in counting]
 
 
 @functools.cache
@@ -122,13 +125,24 @@ def compare_methods():
     ):
         actual = parallel(2).generate(ids, max_new_tokens=5, **options)
         assert actual.equal(stock().generate(ids, max_new_tokens=5, **options))
+
+
+def test_other_decoding_methods(world):
+    world(4).run(compare_methods)
+
+
+def compare_prompt_lookup():
+    ids = tokens(1, 11).repeat(1, 3)
     with pytest.warns(UserWarning, match="records its past is not split"):
         actual = parallel(2).generate(ids, max_new_tokens=5, prompt_lookup_num_tokens=3)
     assert actual.equal(stock().generate(ids, max_new_tokens=5))
 
 
-def test_other_decoding_methods(world):
-    world(4).run(compare_methods)
+@pytest.mark.skipif(
+    series(transformers.__version__) < (5, 25), reason="transformers cannot roll Qwen3.5 back yet"
+)
+def test_prompt_lookup(world):
+    world(4).run(compare_prompt_lookup)
 
 
 def served_patched(patch_first):

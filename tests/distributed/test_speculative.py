@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
 from prefillkit.distributed import RankMismatchError, generate_speculative
 from prefillkit.models.deepseek_v4.sampling import Sampler
 from tests.distributed.deepseek import cache_state, parallel_pair, stock

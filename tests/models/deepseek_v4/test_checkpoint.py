@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
 from prefillkit.distributed import MtpDraft
 from tests.distributed.deepseek import build, build_draft, stock
 from tests.distributed.serving import assert_same, tokens

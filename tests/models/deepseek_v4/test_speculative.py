@@ -10,6 +10,7 @@ import pytest
 import torch
 from accelerate import cpu_offload
 
+import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
 from prefillkit.distributed import generate_speculative
 from prefillkit.models.deepseek_v4 import speculative
 from prefillkit.models.deepseek_v4.draft import recorded_streams
