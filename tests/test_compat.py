@@ -170,6 +170,15 @@ def test_hints_and_the_old_layout_name():
         torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"])
+def test_values_in_another_dtype_than_the_keys(name):
+    call = delta_tokens(5, torch.float32)
+    values = call.pop("v").half()
+    out, _ = getattr(compat, name)(**call, v=values)
+    expected, _ = ops.reference.chunk_gated_delta_rule(**call, v=values.float())
+    torch.testing.assert_close(out, expected.half())
+
+
 def test_the_operators_own_keywords_still_work():
     call = chunk_call() | {"pad_slot_id": 0, "state_dtype": torch.float16}
     assert outcome(compat.chunk_gated_delta_rule, call) == outcome(ops.chunk_gated_delta_rule, call)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from .backend import Backend
+from .selection import host_reads
 
 _WORD = ctypes.sizeof(c_uint64)
 #: What torch.compile's own code compares, allocates and slices tensors with, past the dispatcher.
@@ -65,6 +66,10 @@ class Recording:
         self._words, self._addresses = _lay_out(launch, tape)
         self._written = [_position(n == name for n in names) for name in tape.written]
         self._checks = [(check, _refill(given, tape)) for check, given in tape.checks]
+        read = sorted({argument for _, (_, places) in self._checks for _, argument in places})
+        #: The arguments whose values are checked, unless only a device has them.
+        self._read = read if all(host_reads(tape.arguments[names[i]]) for i in read) else None
+        self._passed: list[Any] = []
         # A buffer may be returned as another dtype of the same size.
         dtypes = {t.untyped_storage(): t.dtype for t in tree_leaves(results) if t is not None}
         buffers = [t.view(dtypes.get(t.untyped_storage(), t.dtype)) for t in tape.buffers]
@@ -88,11 +93,12 @@ class Recording:
         )
 
     def run(self, tensors: tuple[Tensor, ...]) -> Any:
-        for check, (given, places) in self._checks:
-            arguments = list(given)
-            for place, argument in places:
-                arguments[place] = tensors[argument]
-            check(*arguments)
+        if self._read is None:
+            self._check(tensors)
+        # Each layer of a step comes with the same values.
+        elif (values := [tensors[i].tolist() for i in self._read]) != self._passed:
+            self._check(tensors)
+            self._passed = values
         buffers = [allocate() for allocate in self._allocators]
         words = type(self._words).from_buffer_copy(self._words)
         bases = [*map(Tensor.data_ptr, (*tensors, *buffers)), ctypes.addressof(words)]
@@ -102,6 +108,13 @@ class Recording:
         for argument in self._written:
             torch._C._increment_version((tensors[argument],))
         return self._results(buffers)
+
+    def _check(self, tensors: tuple[Tensor, ...]) -> None:
+        for check, (given, places) in self._checks:
+            arguments = list(given)
+            for place, argument in places:
+                arguments[place] = tensors[argument]
+            check(*arguments)
 
 
 def _position(matches: Iterable[bool]) -> int:

@@ -3,7 +3,7 @@
 The checks, the dispatcher and the filling of the C struct depend only on each tensor's type, shape,
 strides, dtype and device, and on the other arguments. When a call comes again with all of those the
 same, its steps are noted on a tape. Later ones run a `Recording` of that, with their own addresses.
-Checks on the values in tensors go through `on_every_call`, and so are never skipped.
+Checks on the values in tensors go through `on_every_call`, and run whenever those change.
 
 Under the compiler, the profiler or any mode, every call takes the whole path.
 """

@@ -176,6 +176,14 @@ def test_every_check_still_holds(change, message, replays):
     assert torch.equal(call["states"], before)
 
 
+def test_an_index_that_was_changed_in_place_is_checked_again(replays):
+    call = warmed(UPDATE, update_call())
+    call["state_indices"].numpy()[0] = 9
+    for _ in range(2):
+        with pytest.raises(ValueError, match="holds slot 9"):
+            UPDATE(**call)
+
+
 def test_a_list_is_told_from_an_equal_one_of_floats(replays):
     call = warmed(UPDATE, update_call() | {"state_indices": [1, 2]})
     with pytest.raises(TypeError, match=r"state_indices is torch\.float32"):

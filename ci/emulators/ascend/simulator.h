@@ -71,12 +71,12 @@ void store_rounded(Global& global, Source& tile) {
 #define wait_flag_dev emulator::await_ffts_flag
 
 #ifdef __DAV_CUBE__
-// Defined once for the library, in this half of it.
-void emulator::start_launch(int) {}
-void emulator::finish_core() {}
+// Weak, because each operator's cube code brings a copy.
+[[gnu::weak]] void emulator::start_launch(int) {}
+[[gnu::weak]] void emulator::finish_core() {}
 
 // A core starts with NaN in its buffers, so that reading a stale value shows.
-void emulator::start_core() {
+[[gnu::weak]] void emulator::start_core() {
   pto::NPUMemoryModel& memory = pto::NPUMemoryModel::Instance();
   char* buffers[] = {memory.GetUBBase(), memory.GetL1Base(), memory.GetL0ABase(),
                      memory.GetL0BBase(), memory.GetL0CBase()};
@@ -85,7 +85,8 @@ void emulator::start_core() {
 }
 
 // The simulator checks its buffers' bounds with assert(), which would end the process.
-extern "C" void __assert_fail(const char* condition, const char*, unsigned, const char*) noexcept {
+extern "C" [[gnu::weak]] void __assert_fail(const char* condition, const char*, unsigned,
+                                            const char*) noexcept {
   emulator::fail(std::string("the simulator's assertion failed: ") + condition);
 }
 #endif

@@ -74,17 +74,27 @@ def chunk_gated_delta_rule(
         "allow_neg_eigval": allow_neg_eigval,
         "state_v_first": _layout(state_v_first, transpose_state_layout),
     }
+    given, (q, k, v) = v, _in_one_dtype(q, k, v)
     tokens: dict[str, Any] = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
-    results = ops.chunk_gated_delta_rule(
+    out, final_state = ops.chunk_gated_delta_rule(
         **tokens,
         initial_state=initial_state,
         output_final_state=output_final_state,
         cu_seqlens=cu_seqlens,
         **options,
     )
+    results = out if v is given else out.to(given.dtype), final_state
     if not return_intermediate_states:
         return results
     return *results, _states_before_chunks(tokens, initial_state, cu_seqlens, chunk_size, options)
+
+
+def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The kernels take one dtype, and only fp32 holds all the others."""
+    dtypes = {getattr(t, "dtype", None) for t in (q, k, v)}
+    if len(dtypes) > 1 and dtypes <= set(FLOATS):
+        return q.float(), k.float(), v.float()
+    return q, k, v
 
 
 def _layout(state_v_first: bool | None, transpose_state_layout: bool | None) -> bool | None:
@@ -155,6 +165,7 @@ def fused_recurrent_gated_delta_rule(
     if beta is None:
         beta = v.new_ones(v.shape[:3])
 
+    dtype, (q, k, v) = v.dtype, _in_one_dtype(q, k, v)
     v_first = _layout(state_v_first, transpose_state_layout)
     bounds, count = checks.as_sequences(cu_seqlens, q.shape[0], q.device)
     shape = (count, *arguments.state_shape(q, v, v_first))
@@ -181,7 +192,7 @@ def fused_recurrent_gated_delta_rule(
         out, _ = ops.chunk_gated_delta_rule(q, k, v, g, beta, has_initial_state=True, **options)
     else:
         out = ops.gated_delta_rule_update(q, k, v, g, beta, **options)
-    return out, states if output_final_state else None
+    return out.to(dtype), states if output_final_state else None
 
 
 def _with_channel_gates(
