@@ -7,7 +7,6 @@ The delta rule's summaries are large, so a batch of short sequences exchanges it
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -145,25 +144,25 @@ def advance_delta_rule(
     """`cp_chunk_gated_delta_rule` in place on `states`, which may be most of a batch's memory."""
     q, k, v, g, beta = tokens
     (sequences, heads, key_size, value_size), pieces = states.shape, plan.piece_lens.shape[1]
-    rule: Callable[..., tuple[Tensor, Tensor | None]]
-    rule = partial(ops.chunk_gated_delta_rule, state_v_first=False, **options)
-    local = partial(rule, cu_seqlens=_bounds(plan.q_lens, q.device))
+
+    def rule(inputs: _Tokens, lengths: Tensor = plan.q_lens, **state: Any) -> tuple[Tensor, Any]:
+        bounds = _bounds(lengths, q.device)
+        return ops.chunk_gated_delta_rule(
+            *inputs, cu_seqlens=bounds, state_v_first=False, **state, **options
+        )
+
     if pieces == 1:
-        return local(*tokens, states=states, has_initial_state=True)[0]
+        return rule(tokens, states=states, has_initial_state=True)[0]
 
     token_bytes = (q.shape[2] * key_size + heads * value_size) * q.itemsize + 2 * heads * 4
     summary_bytes = heads * key_size * (key_size + value_size) * 4
     if len(plan.restore) * token_bytes < sequences * pieces * summary_bytes:
-        whole, bounds = (
-            _gather_tokens(tokens, plan, group),
-            _bounds(plan.piece_lens.sum(1), q.device),
-        )
-        output = rule(*whole, cu_seqlens=bounds, states=states, has_initial_state=True)[0]
+        whole, lengths = _gather_tokens(tokens, plan, group), plan.piece_lens.sum(1)
+        output = rule(whole, lengths, states=states, has_initial_state=True)[0]
         return plan.shard(output, dim=1)
 
     def end_state(values: Tensor, start: Tensor | None) -> Tensor:
-        _, end = local(q, k, values, g, beta, initial_state=start, output_final_state=True)
-        assert end is not None
+        end: Tensor = rule((q, k, values, g, beta), initial_state=start, output_final_state=True)[1]
         return end
 
     def advance(state: Tensor, summary: Tensor, piece: int) -> Tensor:
@@ -180,7 +179,7 @@ def advance_delta_rule(
     starts, final_state = _fold(states.float(), summaries, advance, plan, group)
     states.copy_(final_state)
     del summaries, final_state
-    return local(*tokens, initial_state=starts)[0]
+    return rule(tokens, initial_state=starts)[0]
 
 
 def _gather_tokens(tokens: _Tokens, plan: PrefillPlan, group: ProcessGroup | None) -> _Tokens:

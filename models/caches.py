@@ -60,7 +60,7 @@ def is_recording(cache: Any, index: int) -> bool:
 
 def states_to_keep(cache: Any, index: int) -> int:
     """After how many of the last tokens a recording layer wants the recurrent state."""
-    kept: int = getattr(cache.layers[index], "recurrent_states_to_keep", 0)
+    kept: int = getattr(cache.layers[index], "recurrent_states_to_keep", None) or 0
     return kept if is_recording(cache, index) else 0
 
 
