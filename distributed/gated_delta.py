@@ -146,10 +146,11 @@ def advance_delta_rule(
     (sequences, heads, key_size, value_size), pieces = states.shape, plan.piece_lens.shape[1]
 
     def rule(inputs: _Tokens, lengths: Tensor = plan.q_lens, **state: Any) -> tuple[Tensor, Any]:
-        bounds = _bounds(lengths, q.device)
-        return ops.chunk_gated_delta_rule(
-            *inputs, cu_seqlens=bounds, state_v_first=False, **state, **options
-        )
+        keywords: dict[str, Any] = {
+            "cu_seqlens": _bounds(lengths, q.device),
+            "state_v_first": False,
+        }
+        return ops.chunk_gated_delta_rule(*inputs, **(options | state | keywords))
 
     if pieces == 1:
         return rule(tokens, states=states, has_initial_state=True)[0]
