@@ -3,6 +3,8 @@
 from . import reference
 from .conv1d_qkv import causal_conv1d_qkv
 from .gated_delta import chunk_gated_delta_rule, gated_delta_rule_update
+from .index_topk import index_topk
+from .sparse_attention import sparse_attention
 from .transpose_quant import fused_transpose_split_quant
 
 __all__ = [
@@ -10,5 +12,7 @@ __all__ = [
     "chunk_gated_delta_rule",
     "fused_transpose_split_quant",
     "gated_delta_rule_update",
+    "index_topk",
     "reference",
+    "sparse_attention",
 ]

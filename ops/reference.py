@@ -5,6 +5,8 @@ They compute in float64 when given float64, and otherwise in float32. They check
 
 from .conv1d_qkv.reference import causal_conv1d_qkv
 from .gated_delta.reference import chunk_gated_delta_rule, gated_delta_rule_update
+from .index_topk.reference import index_topk
+from .sparse_attention.reference import sparse_attention
 from .transpose_quant.reference import fused_transpose_split_quant
 
 __all__ = [
@@ -12,4 +14,6 @@ __all__ = [
     "chunk_gated_delta_rule",
     "fused_transpose_split_quant",
     "gated_delta_rule_update",
+    "index_topk",
+    "sparse_attention",
 ]

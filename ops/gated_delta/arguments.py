@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..runtime import checks
-from ..runtime.checks import FLOATS
+from ..runtime.checks import ANY_FLOATS, FLOATS
 
 _MAX_HEAD_SIZE = 256
-_GATE_DTYPES = (*FLOATS, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def state_shape(q: Tensor, v: Tensor, v_first: bool | None) -> tuple[int, int, int]:
@@ -31,20 +29,16 @@ def checked_tokens(
     for name, size in (("q", key_size), ("v", v.shape[3])):
         if not 1 <= size <= _MAX_HEAD_SIZE:
             raise ValueError(f"{name} has head size {size}, expected 1 to {_MAX_HEAD_SIZE}")
-    checks.check_tensor("g", g, _GATE_DTYPES, device, (batch, tokens, heads))
-    checks.check_tensor("beta", beta, _GATE_DTYPES, device, (batch, tokens, heads))
+    checks.check_tensor("g", g, ANY_FLOATS, device, (batch, tokens, heads))
+    checks.check_tensor("beta", beta, ANY_FLOATS, device, (batch, tokens, heads))
     checks.check_bool("use_qk_l2norm_in_kernel", l2norm)
-    if scale is None:
-        scale = key_size**-0.5
-    elif isinstance(scale, bool) or not isinstance(scale, int | float):
-        raise TypeError(f"scale is {type(scale).__name__}, expected a number or None")
     return {
         "q": q,
         "k": k,
         "v": v,
-        "g": _narrowed(g),
-        "beta": _narrowed(beta),
-        "scale": float(scale),
+        "g": checks.narrowed(g),
+        "beta": checks.narrowed(beta),
+        "scale": checks.as_scale(scale, key_size),
         "use_qk_l2norm_in_kernel": l2norm,
     }
 
@@ -69,14 +63,10 @@ def checked_gates(
         raise ValueError("allow_neg_eigval is set, but it needs use_beta_sigmoid_in_kernel=True")
     for name, per_head in (("A_log", A_log), ("dt_bias", dt_bias)):
         if per_head is not None:
-            checks.check_tensor(name, per_head, _GATE_DTYPES, v.device, (v.shape[2],))
+            checks.check_tensor(name, per_head, ANY_FLOATS, v.device, (v.shape[2],))
     return {
-        "A_log": None if A_log is None else _narrowed(A_log),
-        "dt_bias": None if dt_bias is None else _narrowed(dt_bias),
+        "A_log": None if A_log is None else checks.narrowed(A_log),
+        "dt_bias": None if dt_bias is None else checks.narrowed(dt_bias),
         "use_beta_sigmoid_in_kernel": use_beta_sigmoid_in_kernel,
         "allow_neg_eigval": allow_neg_eigval,
     }
-
-
-def _narrowed(gate: Tensor) -> Tensor:
-    return gate if gate.dtype in FLOATS else gate.float()

@@ -9,6 +9,8 @@ from torch.autograd import forward_ad
 from .replay import note_constant
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+#: For small arguments, which `narrowed` converts if it must.
+ANY_FLOATS = (*FLOATS, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 #: The host reads the entries of an index argument, and an expanded tensor can have any number.
 MOST_ENTRIES = 2**24
 
@@ -98,6 +100,18 @@ def check_bool(name: str, value: object) -> None:
         raise TypeError(f"{name} is {value!r}, expected True or False")
 
 
+def narrowed(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in FLOATS else tensor.float()
+
+
+def as_scale(scale: float | None, head_size: int) -> float:
+    if scale is None:
+        return float(head_size**-0.5)
+    if isinstance(scale, bool) or not isinstance(scale, int | float):
+        raise TypeError(f"scale is {type(scale).__name__}, expected a number or None")
+    return float(scale)
+
+
 def refuse_without(needed: str, **dependents: object) -> None:
     """Refuse arguments that mean nothing because `needed` is absent."""
     for name, value in dependents.items():
@@ -111,8 +125,12 @@ def as_indices(
     device: torch.device,
     *shapes: Shape,
     dtypes: Sequence[torch.dtype] = (torch.int32, torch.int64),
+    per_query: bool = False,
 ) -> Tensor | None:
-    """An index argument as a tensor, on the call's device or on the CPU."""
+    """An index argument as a tensor, on the call's device or on the CPU.
+
+    One with a row `per_query` is checked by torch and not as a list, so only each axis is limited.
+    """
     if given is None:
         return None
     if isinstance(given, list | tuple):
@@ -125,7 +143,11 @@ def as_indices(
     if not isinstance(given, Tensor):
         raise TypeError(f"{name} is {type(given).__name__}, expected a tensor or a list")
     check_tensor(name, given, dtypes, None if given.is_cpu else device, *shapes)
-    check_entries(name, given)
+    if per_query:
+        for size in given.shape:
+            check_most(f"an axis of {name}", size, MOST_ENTRIES)
+    else:
+        check_entries(name, given)
     return given
 
 

@@ -66,6 +66,17 @@ def check_accepted(sequence: int, accepted: int, most: int) -> None:
         raise ValueError(f"num_accepted_tokens[{sequence}] is {accepted}, expected 1 to {most}")
 
 
+def check_ranges(name: str, ranges: Tensor | None, rows: int) -> None:
+    if ranges is None or not visible(ranges):
+        return
+    starts, ends = ranges.unbind(1)
+    if (wrong := (starts < 0) | (starts > ends) | (ends > rows)).any():
+        at = int(wrong.nonzero()[0])
+        raise ValueError(
+            f"{name}[{at}] is {ranges[at].tolist()}, expected 0 <= start <= end <= {rows}"
+        )
+
+
 def on_device(tensor: Tensor | None, device: torch.device) -> Tensor | None:
     """Upload an index argument that came as a list or a CPU tensor."""
     if tensor is None or tensor.device == device:

@@ -16,6 +16,7 @@ from .backend import Backend
 from .selection import host_reads
 
 _WORD = ctypes.sizeof(c_uint64)
+_FEW = 2048
 #: What torch.compile's own code compares, allocates and slices tensors with, past the dispatcher.
 #: They are private, and with a torch that lacks one, nothing is recorded.
 COMPILER_HELPERS: Any = getattr(torch._C._dynamo, "guards", None)
@@ -67,8 +68,9 @@ class Recording:
         self._written = [_position(n == name for n in names) for name in tape.written]
         self._checks = [(check, _refill(given, tape)) for check, given in tape.checks]
         read = sorted({argument for _, (_, places) in self._checks for _, argument in places})
-        #: The arguments whose values are checked, unless only a device has them.
-        self._read = read if all(host_reads(tape.arguments[names[i]]) for i in read) else None
+        checked = [tape.arguments[names[i]] for i in read]
+        #: The arguments whose values are checked, if it is quicker to compare them with the last.
+        self._read = read if all(host_reads(t) and t.numel() <= _FEW for t in checked) else None
         self._passed: list[Any] = []
         # A buffer may be returned as another dtype of the same size.
         dtypes = {t.untyped_storage(): t.dtype for t in tree_leaves(results) if t is not None}

@@ -27,6 +27,13 @@ def sequence_rows(cu_seqlens: Indices | None, batch: int, tokens: int) -> list[s
     return [slice(start, end) for start, end in pairwise(bounds)]
 
 
+def rows_in(ranges: Tensor) -> Tensor:
+    """The rows of each of [T, 2] ranges, followed by -1 up to the longest."""
+    starts, ends = ranges.long().T[..., None]
+    rows = starts + torch.arange(int((ends - starts).max()), device=ranges.device)
+    return rows.masked_fill(rows >= ends, -1)
+
+
 def per_sequence(given: Indices | Flags | None, default: int, sequences: int) -> list[int]:
     if given is None or isinstance(given, bool):
         return [default if given is None else given] * sequences

@@ -48,6 +48,12 @@ PK_INDEX_FUNCTION Span unused_span(const pk_tensor& cu_seqlens, int64_t tokens) 
   return {0, first, tokens - first};
 }
 
+// Row t of a [T, 2] table of ranges, held within `rows`.
+PK_INDEX_FUNCTION Span range_at(const pk_tensor& ranges, int64_t t, int64_t rows) {
+  const int64_t first = clamp_index(index_at(ranges, t, 0), 0, rows);
+  return {0, first, clamp_index(index_at(ranges, t, 1), first, rows) - first};
+}
+
 constexpr int64_t kPadding = -1;
 
 // Sequence n's slot in a pool, or kPadding.

@@ -10,10 +10,10 @@
 // their norms go into the coefficients.
 #pragma once
 
+#include "../../runtime/cpu/simd/matmul.h"
 #include "../../runtime/cpu/simd/rows.h"
 #include "common.h"
 #include "lookahead.h"
-#include "matmul.h"
 
 namespace pk::PK_ISA {
 
@@ -29,7 +29,9 @@ struct Panel {
 
 template <class Words>
 struct alignas(kCacheLine) Chunk {
-  static constexpr int kLength = Words::kChunk;
+  // Work inside a chunk grows with its length, and fp32 has no faster unit to hide that in. bf16
+  // takes as many words, so that loading and storing the state costs the same share.
+  static constexpr int kLength = 16 * Words::kValues;
   static constexpr bool kPaired = Words::kValues == 2;
 
   // Shared by the value heads of a group.

@@ -8,22 +8,19 @@
 namespace pk::PK_ISA {
 
 // exp(-|x|), which softplus and the sigmoid can both be had from without overflow.
-PK_INLINE F32 exp_of_minus_abs(F32 x) {
-  const Exp2 parts = split_exp2(F32(U32(x) | 0x80000000) * 1.44269504f);
-  return exp2_of_fraction<false>(parts.fraction, 1) * parts.whole_power;
-}
+PK_INLINE F32 exp_of_minus_abs(F32 x) { return exp_of_negative(F32(U32(x) | 0x80000000)); }
 
 // max(x, 0) + log(1 + e), where the logarithm is 2 atanh(e / (2 + e)) to within 2e-8.
 PK_INLINE F32 softplus(F32 x) {
   const F32 e = exp_of_minus_abs(x), s = e / (2 + e);
   F32 series = {};
   PK_UNROLL for (int odd = 13; odd > 0; odd -= 2) series = fma(series, s * s, splat(2.0f / odd));
-  return fma(series, s, x <= 0 ? F32{} : x);
+  return fma(series, s, max(x, F32{}));
 }
 
 PK_INLINE F32 sigmoid(F32 x) {
   const F32 e = exp_of_minus_abs(x);
-  return (x >= 0 ? splat(1) : x < 0 ? e : x) / (1 + e);
+  return (x >= 0 ? splat(1) : e) / (1 + e);
 }
 
 // Applies `function` to the first `count` values, and leaves zeros in the rest of their vectors.

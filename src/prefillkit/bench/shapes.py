@@ -7,7 +7,16 @@ from typing import Any
 
 import torch
 
-from .workloads import Convolution, DeltaRule, DeltaUpdate, Norm, Quantisation, Workload
+from .workloads import (
+    Convolution,
+    DeltaRule,
+    DeltaUpdate,
+    Indexer,
+    Norm,
+    Quantisation,
+    SparseAttention,
+    Workload,
+)
 
 
 class Use(Flag):
@@ -87,6 +96,15 @@ SHAPES = {
     "norm/27B": shape(_TIMED, Norm, 2048, 5120, gates=False),
     "norm/0.8B-mlp": shape(_TIMED, Norm, 2048, 3584, normalises=False),
     "norm/tiny": shape(Use.TINY, Norm, 1, 16),
+    # DeepSeek-V4's, at the end of a prompt of the named length.
+    "sparse/flash-32K": shape(_HEADLINE, SparseAttention, 32, 64, 8192, 512),
+    "sparse/flash-128K-ratio128": shape(_TIMED, SparseAttention, 16, 64, 1024, None),
+    "sparse/pro-32K": shape(_TIMED, SparseAttention, 12, 128, 8192, 1024),
+    "sparse/flash-tp4-32K": shape(_TIMED, SparseAttention, 64, 16, 8192, 512),
+    "sparse/tiny": shape(Use.TINY, SparseAttention, 1, 1, 4, 2, head_dim=16, window=2),
+    "topk/flash-32K": shape(_HEADLINE, Indexer, 32, 64, 8192, 512),
+    "topk/pro-8K": shape(_TIMED, Indexer, 64, 64, 2048, 1024),
+    "topk/tiny": shape(Use.TINY, Indexer, 1, 1, 4, 2, head_dim=16),
 }
 
 

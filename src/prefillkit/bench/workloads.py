@@ -56,6 +56,14 @@ def _copy_limit(source: Tensor, factor: float = 1.0) -> Limit:
     return Limit("copy", lambda: target.copy_(source), factor)
 
 
+def _matmul_limit(products: int, device: torch.device) -> Limit:
+    on_cpu = device.type == "cpu"
+    size, dtype = (1024, torch.float32) if on_cpu else (8192, _BF16)
+    a, b, product = torch.randn(3, size, size, dtype=dtype, device=device)
+    name = "fp32 matmul" if on_cpu else "bf16 matmul"
+    return Limit(name, lambda: torch.mm(a, b, out=product), products / size**3)
+
+
 def _bounds(lengths: list[int], device: torch.device) -> Tensor:
     return torch.tensor(list(accumulate(lengths, initial=0)), dtype=torch.int32, device=device)
 
@@ -141,11 +149,7 @@ class DeltaRule(Workload):
     def limit(self) -> Limit:
         # Reading the state by k and by q, and updating it: no algorithm multiplies less.
         v = self.tokens[2]
-        size, dtype = (1024, torch.float32) if v.is_cpu else (8192, _BF16)
-        a, b, product = torch.randn(3, size, size, dtype=dtype, device=v.device)
-        factor = 3 * v.numel() * v.shape[-1] / size**3
-        name = "fp32 matmul" if v.is_cpu else "bf16 matmul"
-        return Limit(name, lambda: torch.mm(a, b, out=product), factor)
+        return _matmul_limit(3 * v.numel() * v.shape[-1], v.device)
 
 
 class DeltaUpdate(DeltaRule):
@@ -219,3 +223,83 @@ class Norm(Workload):
     def limit(self) -> Limit:
         # A copy moves two tensors, and a gate is a third.
         return _copy_limit(self.x, 1.0 if self.gate is None else 1.5)
+
+
+def _ranges(starts: Tensor | int, ends: Tensor) -> Tensor:
+    return torch.stack([torch.zeros_like(ends) + starts, ends], dim=1)
+
+
+class SparseAttention(Workload):
+    """Queries at the end of a prompt, with `entries` behind them. They choose some, or see all."""
+
+    operator, first_floors = "sparse_attention", 2
+
+    def __init__(
+        self,
+        queries: int,
+        heads: int,
+        entries: int,
+        chosen: int | None,
+        device: torch.device,
+        *,
+        head_dim: int = 512,
+        window: int = 128,
+    ) -> None:
+        places = torch.arange(queries, dtype=torch.int32, device=device)
+        self.call: dict[str, Any] = {
+            "q": torch.randn(queries, heads, head_dim, dtype=_BF16, device=device),
+            "kv": torch.randn(queries + window, head_dim, dtype=_BF16, device=device),
+            "window": _ranges(places, places + window),
+            "sinks": torch.randn(heads, device=device),
+            "entries": torch.randn(entries, head_dim, dtype=_BF16, device=device),
+        }
+        if chosen is None:
+            self.call["entry_range"] = _ranges(0, torch.full_like(places, entries))
+        else:
+            best = torch.rand(queries, entries, device=device).topk(chosen).indices
+            self.call["indices"] = best.sort().values.int()
+        self.rows = window + (chosen or entries)
+
+    def run(self) -> Tensor:
+        return ops.sparse_attention(**self.call)
+
+    def plain(self) -> Tensor:
+        return ops.reference.sparse_attention(**self.call)
+
+    def limit(self) -> Limit:
+        return _matmul_limit(2 * self.rows * self.call["q"].numel(), self.call["q"].device)
+
+
+class Indexer(Workload):
+    """Queries at the end of a prompt, four to each of the last keys."""
+
+    operator, first_floors = "index_topk", 2
+
+    def __init__(
+        self,
+        queries: int,
+        heads: int,
+        keys: int,
+        k: int,
+        device: torch.device,
+        *,
+        head_dim: int = HEAD_DIM,
+    ) -> None:
+        ends = keys - torch.arange(queries, dtype=torch.int32, device=device).flip(0) // 4
+        self.call: dict[str, Any] = {
+            "q": torch.randn(queries, heads, head_dim, dtype=_BF16, device=device),
+            "keys": torch.randn(keys, head_dim, dtype=_BF16, device=device),
+            "weights": torch.randn(queries, heads, device=device),
+            "key_range": _ranges(0, ends),
+            "k": k,
+        }
+        self.products = int(ends.sum()) * heads * head_dim
+
+    def run(self) -> Tensor:
+        return ops.index_topk(**self.call)
+
+    def plain(self) -> Tensor:
+        return ops.reference.index_topk(**self.call)
+
+    def limit(self) -> Limit:
+        return _matmul_limit(self.products, self.call["q"].device)

@@ -36,4 +36,10 @@ PK_INLINE F32 exp2_of_fraction(F32 fraction, float factor) {
   return power;
 }
 
+// exp(x) for x <= 0.
+PK_INLINE F32 exp_of_negative(F32 x) {
+  const Exp2 parts = split_exp2(x * 1.44269504f);
+  return x == x ? exp2_of_fraction<false>(parts.fraction, 1) * parts.whole_power : x;
+}
+
 }  // namespace pk::PK_ISA

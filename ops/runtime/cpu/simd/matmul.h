@@ -1,17 +1,15 @@
-// The register-tile matrix product under the chunked gated delta rule.
+// The register-tile matrix product.
 //
 // Operands are 32-bit words: one fp32 value, or two bf16 values that are neighbours along the
 // summed axis. The left operand is broadcast a word at a time; the right is read in whole vectors.
 #pragma once
 
-#include "../../runtime/cpu/simd/simd.h"
+#include "simd.h"
 
 namespace pk::PK_ISA {
 
 struct Fp32Words {
   static constexpr int kValues = 1;
-  // Work inside a chunk grows with its length, and fp32 has no faster unit to hide that in.
-  static constexpr int kChunk = 16;
 
   static PK_INLINE F32 broadcast(const float* word) { return splat(*word); }
   static PK_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return fma(a, b, c); }
@@ -20,8 +18,6 @@ struct Fp32Words {
 #ifdef PK_HAS_BF16_DOT
 struct Bf16Words {
   static constexpr int kValues = 2;
-  // As many words as an fp32 chunk, so that loading and storing the state costs the same share.
-  static constexpr int kChunk = 32;
 
   static PK_INLINE F32 broadcast(const float* word) { return F32(U32{} + load<uint32_t>(word)); }
   static PK_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return dot_bf16(U32(a), U32(b), c); }

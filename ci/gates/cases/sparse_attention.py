@@ -1,0 +1,123 @@
+"""Accuracy cases for sparse_attention."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prefillkit import ops
+
+from . import case
+from .case import BF16, DTYPE_NAMES, FP16, FP32, Case, Feature, Mismatch, Trial, placed
+
+_TOLERANCES = {BF16: 6e-3, FP16: 1e-3, FP32: 1e-5}
+#: Past this, the rounding of a logit in fp32 shows, and the tolerance grows with the largest.
+_LARGE_LOGIT, _PER_LOGIT = 20, 5e-7
+_ROWS = ("q", "kv", "entries")
+
+
+@dataclass(frozen=True)
+class Attention:
+    queries: int = 24
+    heads: int = 4
+    size: int = 64
+    dtype: torch.dtype = BF16
+    window: int = 20
+    #: "indices", "range" or "none".
+    selector: str = "indices"
+    entries: int = 300
+    chosen: int = 90
+    magnitude: float = 1.0
+    #: "normal" or "extreme".
+    sinks: str = "normal"
+    hides: bool = False
+    scale: float | None = None
+    layout: str = "dense"
+
+    def named(self, name: str, *, large: bool = False) -> Case:
+        cost, needs = self.queries * self.heads * self.size, frozenset({Feature.CPU_ONLY})
+        return Case(f"sparse/{name}", "sparse_attention", cost, needs, self.build, large)
+
+    def draw(self) -> dict[str, Any]:
+        """A call in which query 1 sees nothing, and every row that no query sees is NaN."""
+        count, ends = self.queries, torch.arange(self.queries) + self.window // 2 + 3
+        window = torch.stack([(ends - self.window).clamp_min(2).minimum(ends), ends], dim=1)
+        window[1:2] = 1
+        kv = torch.randn(count + self.window // 2 + 4, self.size)
+        kv[:2] = kv[-1] = torch.nan
+        sinks = torch.randn(self.heads)
+        if self.sinks == "extreme":
+            sinks[:4] = torch.tensor([-torch.inf, -1e30, 8, 1e30])
+        q = self.magnitude * torch.randn(count, self.heads, self.size)
+        call = {"q": q, "kv": kv, "window": window, "sinks": sinks, "scale": self.scale}
+        if self.hides:
+            call["kv_valid"] = valid = torch.rand(len(kv)) < 0.7
+            kv[~valid] = torch.nan
+        if self.selector != "none":
+            call["entries"] = entries = torch.randn(self.entries, self.size)
+            entries[:1] = entries[-1:] = torch.nan
+            inner = max(self.entries - 2, 0)
+            if self.selector == "range":
+                ranges = torch.randint(inner + 1, (count, 2)).sort().values + bool(self.entries)
+                ranges[1:2] = 0
+                call["entry_range"] = ranges
+            else:
+                indices = torch.randint(max(inner, 1), (count, self.chosen), dtype=torch.int32) + 1
+                indices[torch.rand(indices.shape) < (0.1 if inner else 1)] = indices[1:2] = -1
+                call["indices"] = indices
+        return call | {name: call[name].to(self.dtype) for name in _ROWS if name in call}
+
+    def build(self) -> Trial:
+        call = self.draw()
+        wide = {name: call[name].double() for name in _ROWS if name in call}
+        exact = ops.reference.sparse_attention(**call | wide)
+        rows = torch.cat([t for name, t in wide.items() if name != "q"]).nan_to_num()
+        logits = (wide["q"][:64] @ rows.T).abs() * (self.scale or self.size**-0.5)
+        largest = case.worst(logits)
+        tolerance = _TOLERANCES[self.dtype] + _PER_LOGIT * largest * (largest > _LARGE_LOGIT)
+
+        def trial(device: torch.device) -> float:
+            laid_out = {name: placed(call[name], device, self.layout) for name in wide}
+            out = ops.sparse_attention(**case.on_device(call, device) | laid_out).cpu()
+            case.require_like("out", out, exact.shape, self.dtype)
+            if out[~exact.any(2)].any():
+                raise Mismatch("a head that sees nothing has an output that is not zero")
+            errors, norms = (_head_norms(t) for t in (out.double() - exact, exact))
+            return case.worst((errors / norms / tolerance)[norms > 0])
+
+        return trial
+
+
+def _head_norms(t: Tensor) -> Tensor:
+    return t.square().sum((0, 2)).sqrt()
+
+
+def cases() -> Iterator[Case]:
+    for (dtype, name), selector in product(DTYPE_NAMES.items(), ("indices", "range", "none")):
+        yield Attention(dtype=dtype, selector=selector, hides=True).named(f"{name}-{selector}")
+    for dtype, name in DTYPE_NAMES.items():
+        yield Attention(dtype=dtype, magnitude=100).named(f"{name}-huge-logits")
+        yield Attention(dtype=dtype, sinks="extreme").named(f"{name}-extreme-sinks")
+        yield Attention(5, 64, 512, dtype, 128, chosen=512).named(f"{name}-flash")
+    for heads, size in ((1, 1), (3, 7), (8, 100), (17, 33), (33, 16), (64, 24), (130, 40)):
+        yield Attention(40, heads, size, FP32).named(f"heads-{heads}-size-{size}")
+    for layout in ("sliced", "unaligned", "transposed", "far"):
+        yield Attention(layout=layout).named(f"rows-{layout}")
+    yield Attention(1, 64, 128).named("decode")
+    yield Attention(0).named("no-queries")
+    yield Attention(window=0).named("no-window")
+    yield Attention(entries=0).named("no-entries")
+    yield Attention(entries=0, selector="range").named("no-entries-range")
+    yield Attention(chosen=0).named("no-indices")
+    yield Attention(entries=5).named("repeated-indices")
+    yield Attention(scale=0.4).named("scale")
+    yield Attention(128, 64, 512, BF16, 128, entries=4096, chosen=512).named(
+        "large/flash", large=True
+    )
+    yield Attention(32, 128, 512, FP16, 128, entries=4096, chosen=1024).named(
+        "large/pro", large=True
+    )
+    yield Attention(8, 16, 512, FP32, 128, "range", 8192).named("large/million-tokens", large=True)

@@ -1,0 +1,34 @@
+"""The indexer's registered operator, and its call into the C ABI."""
+
+import torch
+from torch import Tensor
+
+from ..runtime import indices
+from ..runtime.entry_point import EntryPoint
+from ..runtime.registration import register
+from ..runtime.replay import on_every_call
+from ..runtime.selection import backend_for
+
+ENTRY = EntryPoint("pk_index_topk", __file__)
+
+
+def _allocate(q: Tensor, k: int) -> Tensor:
+    return q.new_empty((q.shape[0], k), dtype=torch.int32)
+
+
+def _kernel(q: Tensor, keys: Tensor, weights: Tensor, key_range: Tensor, k: int) -> Tensor:
+    backend, out = backend_for(q.device), _allocate(q, k)
+    on_every_call(indices.check_ranges, "key_range", key_range, keys.shape[0])
+    ENTRY(
+        backend,
+        q.device,
+        q=backend.readable(q),
+        keys=backend.readable(keys),
+        weights=weights,
+        key_range=indices.on_device(key_range, q.device),
+        out=out,
+    )
+    return out
+
+
+index_topk = register("_index_topk", _kernel, _allocate)

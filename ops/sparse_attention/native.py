@@ -1,0 +1,60 @@
+"""The sparse attention's registered operator, and its call into the C ABI."""
+
+from torch import Tensor
+
+from ..runtime.entry_point import EntryPoint
+from ..runtime.indices import check_ranges, on_device, visible
+from ..runtime.registration import register
+from ..runtime.replay import on_every_call
+from ..runtime.selection import backend_for
+
+ENTRY = EntryPoint("pk_sparse_attention", __file__)
+
+
+def _check_indices(indices: Tensor | None, entries: int) -> None:
+    if indices is not None and indices.numel() and visible(indices):
+        for index in map(int, indices.aminmax()):
+            if not -1 <= index < entries:
+                raise ValueError(f"indices holds {index}, expected -1 or one of {entries} entries")
+
+
+def _allocate(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape)
+
+
+def _kernel(
+    q: Tensor,
+    kv: Tensor,
+    window: Tensor,
+    sinks: Tensor,
+    scale: float,
+    entries: Tensor | None,
+    indices: Tensor | None,
+    entry_range: Tensor | None,
+    kv_valid: Tensor | None,
+) -> Tensor:
+    device = q.device
+    backend = backend_for(device)
+    on_every_call(check_ranges, "window", window, kv.shape[0])
+    if entries is not None:
+        on_every_call(_check_indices, indices, entries.shape[0])
+        on_every_call(check_ranges, "entry_range", entry_range, entries.shape[0])
+    out = _allocate(q)
+    ENTRY(
+        backend,
+        device,
+        q=backend.readable(q),
+        kv=backend.readable(kv),
+        window=on_device(window, device),
+        sinks=sinks,
+        scale=scale,
+        entries=None if entries is None else backend.readable(entries),
+        indices=on_device(indices, device),
+        entry_range=on_device(entry_range, device),
+        kv_valid=on_device(kv_valid, device),
+        out=out,
+    )
+    return out
+
+
+sparse_attention = register("_sparse_attention", _kernel, _allocate)
