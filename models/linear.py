@@ -15,17 +15,18 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ..ops.runtime.registration import register
+from ..ops.widening_linear import widening_linear
 from .stand_in import StandIn, is_plain_cpu_tensor, needs_gradients
 
-#: With fewer rows, widening the weight costs more than the faster matmul saves.
+#: With fewer rows, a faster matmul saves less than it costs to call or to widen for.
 MIN_ROWS = 16
+#: For 16-bit weights, our kernel is the fastest within this range of rows. It widens as it goes.
+_FEW_ROWS = 4, 384
 #: The weight is widened this many elements at a time, and the input this many rows. The matmul
 #: repacks both for each tile, so smaller ones are slower. These bound the copies at any size.
 _TILE_WEIGHTS, _TILE_ROWS = 1 << 22, 2048
 #: A narrow weight would otherwise give a large tile of outputs.
 _TILE_OUTPUTS = 4096
-#: Up to this many rows the widening is much of the time, so its tiles are kept within the cache.
-_FEW_ROWS, _CACHED_WEIGHTS = 128, 1 << 18
 #: With a smaller weight, calling oneDNN costs more than it saves.
 _MIN_ONEDNN_WEIGHTS = 1 << 18
 
@@ -108,10 +109,18 @@ def _can_reroute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         and (bias is None or bias.shape == weight.shape[:1])
         and not x.is_nested
         and len(weight) > 0
-        and x.numel() >= MIN_ROWS * weight.shape[1] > 0
+        and x.numel() >= _fewest_rows(weight) * weight.shape[1] > 0
         and x.shape[-1] == weight.shape[1]
         and is_slow(*((x, weight) if bias is None else (x, weight, bias)))
     )
+
+
+def _fewest_rows(weight: Tensor) -> int:
+    return _FEW_ROWS[0] if _is_read_in_place(weight) else MIN_ROWS
+
+
+def _is_read_in_place(weight: Tensor) -> bool:
+    return weight.dtype != torch.float32 and weight.stride(1) == 1
 
 
 def _allocate(x: Tensor, weight: Tensor) -> Tensor:
@@ -129,35 +138,19 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.dtype == torch.float32:
         return _multiply(x, weight, bias).contiguous()
+    if _is_read_in_place(weight) and x.shape[:-1].numel() <= _FEW_ROWS[1]:
+        return widening_linear(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], -1)
     output, bias = _allocate(x, weight), None if bias is None else bias.float()
+    # In multiples of the matmul's own block of 32.
+    size = min(max(_TILE_WEIGHTS // weight.shape[1] // 32, 1) * 32, _TILE_OUTPUTS)
     inputs, outputs = (torch.split(t.flatten(0, -2), _TILE_ROWS) for t in (x, output))
     for rows, results in zip(inputs, outputs, strict=True):
-        widen = _widen_for_few_rows if len(rows) <= _FEW_ROWS else _widen_for_many_rows
-        widen(rows.float(), weight, bias, results)
+        rows = rows.float()
+        for start in range(0, len(weight), size):
+            tile = slice(start, start + size)
+            offset = None if bias is None else bias[tile]
+            results[:, tile] = _multiply(rows, weight[tile].float(), offset)
     return output
-
-
-def _tiles(weight: Tensor, elements: int) -> list[slice]:
-    """Ranges of outputs, in multiples of the matmul's own block of 32."""
-    size = min(max(elements // weight.shape[1] // 32, 1) * 32, _TILE_OUTPUTS)
-    return [slice(start, start + size) for start in range(0, len(weight), size)]
-
-
-def _widen_for_many_rows(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    for tile in _tiles(weight, _TILE_WEIGHTS):
-        out[:, tile] = _multiply(rows, weight[tile].float(), None if bias is None else bias[tile])
-
-
-def _widen_for_few_rows(rows: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    # With the weight on the left, MKL stays at full speed on a narrow tile. The third dimension
-    # avoids torch's slow copy for a transposed matrix.
-    columns, sums = rows[None].mT.contiguous()[0], rows.new_empty(len(weight), len(rows))
-    tiles = _tiles(weight, _CACHED_WEIGHTS)
-    buffer = rows.new_empty(tiles[0].stop, weight.shape[1])
-    for tile in tiles:
-        narrow = weight[tile]
-        torch.mm(buffer[: len(narrow)].copy_(narrow), columns, out=sums[tile])
-    out.copy_(sums.T if bias is None else sums.T.add_(bias))
 
 
 # An operator, so that torch.compile does not unroll the tiles.

@@ -15,6 +15,7 @@ _KERNEL_TESTS = (
     "tests/ops/test_accuracy.py",
     "tests/ops/test_gated_norm.py",
     "tests/ops/test_properties.py",
+    "tests/ops/test_sparse.py",
     "-k",
     "not matrix or tp16",
 )
@@ -22,6 +23,7 @@ _KERNEL_TESTS = (
 _SHORT_TESTS = (
     "tests/ops/test_accuracy.py",
     "tests/ops/test_properties.py",
+    "tests/ops/test_sparse.py",
     "-k",
     "test_case and not matrix and not far or stay_in_bounds",
     "-n2",

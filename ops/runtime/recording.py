@@ -42,6 +42,7 @@ class Tape:
     launches: list[Launch] = field(default_factory=list)
     buffers: list[Tensor] = field(default_factory=list)
     written: list[str] = field(default_factory=list)
+    operators: int = 0
 
 
 class _NotRepeatableError(Exception):
@@ -56,7 +57,8 @@ class Recording:
     """
 
     def __init__(self, tape: Tape, results: object) -> None:
-        if len(tape.launches) != 1:
+        # An operator that calls another may do more with its result.
+        if len(tape.launches) != 1 or tape.operators != 1:
             raise _NotRepeatableError
         (launch,), names = tape.launches, list(tape.arguments)
         # An argument that does not reach the kernel may have shaped the call by its values.

@@ -180,3 +180,4 @@ def note_results(results: object, written: Sequence[str]) -> None:
         returned = results if isinstance(results, tuple) else [results]
         tape.buffers += [t for t in returned if isinstance(t, Tensor) and t.numel()]
         tape.written += written
+        tape.operators += 1

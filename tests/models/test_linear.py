@@ -36,7 +36,7 @@ def pair(outputs=8, dtype=torch.bfloat16, bias=True):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(
-    ("lead", "outputs"), [((16,), 1), ((3, 700), 513), ((2, 3, 5), 4200), ((130,), 4200)]
+    ("lead", "outputs"), [((16,), 1), ((3, 700), 513), ((2, 3, 5), 4200), ((400,), 4200)]
 )
 def test_each_output_is_rounded_once(dtype, bias, lead, outputs, widened_calls):
     stock, widened = pair(outputs, dtype, bias)
@@ -62,7 +62,7 @@ def test_onednn_multiplies_where_mkl_is_slow(dtype, layout, monkeypatch):
         values = torch.randn(shape).to(dtype)
         return values if layout == "dense" or len(shape) == 1 else values.mT.contiguous().mT
 
-    layer, x = nn.Linear(520, 530), tensor(2, 70, 520)
+    layer, x = nn.Linear(520, 530), tensor(2, 200, 520)
     layer.weight, layer.bias = nn.Parameter(tensor(530, 520)), nn.Parameter(tensor(530))
     exact = x.double() @ layer.weight.double().T + layer.bias.double()
     linear.reroute_linears(layer)

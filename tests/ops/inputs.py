@@ -46,6 +46,28 @@ def quant_call(counts=(128, 0, 256), columns=40):
     return {"x": torch.randn(sum(counts), columns).bfloat16(), "tokens_per_expert": list(counts)}
 
 
+def attention_call(queries=6, dtype=torch.bfloat16):
+    ends = torch.arange(queries) + 3
+    return {
+        "q": torch.randn(queries, 70, 40).to(dtype),
+        "kv": torch.randn(queries + 2, 40).to(dtype),
+        "window": torch.stack([ends - 3, ends], dim=1),
+        "sinks": torch.randn(70),
+        "entries": torch.randn(200, 40).to(dtype),
+        "indices": torch.randint(-1, 200, (queries, 100)),
+    }
+
+
+def topk_call(queries=6, dtype=torch.bfloat16):
+    return {
+        "q": torch.randn(queries, 10, 40).to(dtype),
+        "keys": torch.randn(3000, 40).to(dtype),
+        "weights": torch.randn(queries, 10),
+        "key_range": torch.randint(3001, (queries, 2)).sort().values,
+        "k": 20,
+    }
+
+
 def cloned(call):
     return {
         name: value.clone() if torch.is_tensor(value) else value for name, value in call.items()

@@ -6,11 +6,22 @@ import pytest
 import torch
 
 from prefillkit import ops
-from tests.ops.inputs import chunk_call, cloned, conv_call, outcome, quant_call, update_call
+from tests.ops.inputs import (
+    attention_call,
+    chunk_call,
+    cloned,
+    conv_call,
+    outcome,
+    quant_call,
+    topk_call,
+    update_call,
+)
 
 CONV, CHUNK = ops.causal_conv1d_qkv, ops.chunk_gated_delta_rule
 UPDATE, QUANT = ops.gated_delta_rule_update, ops.fused_transpose_split_quant
 CALLS = {CONV: conv_call, CHUNK: chunk_call, UPDATE: update_call, QUANT: quant_call}
+SPARSE, TOPK = ops.sparse_attention, ops.index_topk
+CALLS |= {SPARSE: attention_call, TOPK: topk_call}
 
 
 def bf16(*shape, **options):
@@ -127,7 +138,33 @@ BAD_QUANT = [
     (ONE | {"out": ([fp8(384, 40).T], [torch.zeros(3, 40)])}, "expected a contiguous"),
     (ONE | {"out": ([fp8(40, 384)], [torch.zeros(2, 40)])}, r"out\[1\]\[0\] has shape"),
 ]
+BAD_SPARSE = [
+    ({"q": bf16(6, 70, 513)}, "q has head size 513"),
+    ({"kv": bf16(8, 40).half()}, "kv is torch.float16"),
+    ({"entries": bf16(200, 41)}, "entries has shape"),
+    ({"sinks": torch.zeros(6)}, "sinks has shape"),
+    ({"window": None}, "window is None"),
+    ({"window": [[0, 9]] * 6}, r"window\[0\] is \[0, 9\], expected 0 <= start <= end <= 8"),
+    ({"window": [[0, 1]] * 5 + [[2, 1]]}, r"window\[5\] is \[2, 1\]"),
+    ({"window": [[-1, 1]] * 6}, r"window\[0\] is \[-1, 1\]"),
+    ({"indices": [[0, 200]] * 6}, "indices holds 200"),
+    ({"indices": [[0, -2]] * 6}, "indices holds -2"),
+    ({"indices": None}, "exactly one of indices and entry_range"),
+    ({"entry_range": [[0, 1]] * 6}, "exactly one of indices and entry_range"),
+    ({"indices": None, "entry_range": [[0, 201]] * 6}, r"entry_range\[0\] is"),
+    ({"entries": None}, "indices was given, but it needs entries"),
+    ({"kv_valid": torch.ones(8)}, "kv_valid is torch.float32"),
+]
+BAD_TOPK = [
+    ({"k": -1}, "k is -1"),
+    ({"k": 2**40}, "k is 1099511627776, expected at most"),
+    ({"keys": bf16(3000, 40).float()}, "keys is torch.float32"),
+    ({"weights": torch.zeros(6, 9)}, "weights has shape"),
+    ({"key_range": [[0, 3001]] * 6}, r"key_range\[0\] is \[0, 3001\]"),
+]
 BAD = {
+    SPARSE: BAD_SPARSE,
+    TOPK: BAD_TOPK,
     CONV: BAD_BOUNDS + BAD_CONV,
     CHUNK: BAD_BOUNDS + BAD_DELTA + BAD_CHUNK,
     UPDATE: BAD_BOUNDS + BAD_DELTA + BAD_UPDATE,
@@ -152,8 +189,9 @@ def test_refused_before_any_write(operator, change, message):
 def test_lists_and_both_integer_widths_agree(operator):
     call = CALLS[operator]()
     names = call.keys() & {"cu_seqlens", "cache_indices", "state_indices", "tokens_per_expert"}
+    names |= call.keys() & {"window", "indices", "key_range"}
     expected = outcome(operator, call)
-    for form in (torch.Tensor.tolist, torch.Tensor.int, lambda t: t.repeat_interleave(2)[::2]):
+    for form in (torch.Tensor.tolist, torch.Tensor.int, lambda t: t.repeat_interleave(2, 0)[::2]):
         changed = call | {name: form(torch.as_tensor(call[name])) for name in names}
         assert outcome(operator, changed) == expected
 

@@ -18,7 +18,16 @@ from prefillkit.ops.runtime import replay
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.recording import Recording
 from prefillkit.ops.runtime.selection import route_cpu_tensors
-from tests.ops.inputs import chunk_call, conv_call, delta_tokens, outcome, quant_call, update_call
+from tests.ops.inputs import (
+    attention_call,
+    chunk_call,
+    conv_call,
+    delta_tokens,
+    outcome,
+    quant_call,
+    topk_call,
+    update_call,
+)
 from tests.ops.test_torch_library import Recorder
 
 CONV, UPDATE = ops.causal_conv1d_qkv, ops.gated_delta_rule_update
@@ -48,6 +57,8 @@ CALLS = {
         lambda: update_call((2, 1)) | {"state_indices": torch.randperm(4).view(2, 2)},
     ),
     "quant": (ops.fused_transpose_split_quant, lambda: quant_call((0, 128, 256, 0))),
+    "sparse": (ops.sparse_attention, attention_call),
+    "topk": (ops.index_topk, topk_call),
     "norm": (gated_norm, norm_call),
 }
 

@@ -8,12 +8,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from prefillkit import ops
 from tests.ops.inputs import (
+    attention_call,
     chunk_call,
     cloned,
     conv_call,
     delta_tokens,
     outcome,
     quant_call,
+    topk_call,
     update_call,
 )
 
@@ -40,6 +42,8 @@ def calls():
         "update": (ops.gated_delta_rule_update, update_call((2, 1)) | verify),
         "quant": (ops.fused_transpose_split_quant, quant_call()),
         "quant-tensor-counts": (ops.fused_transpose_split_quant, quant_call() | counts),
+        "sparse": (ops.sparse_attention, attention_call()),
+        "topk": (ops.index_topk, topk_call()),
         "quant-into": (quantise_into, quant_call() | targets),
     }
 

@@ -1,11 +1,27 @@
 """The accuracy cases, written once for every backend, the tests and the emulators."""
 
-from . import conv1d_qkv, gated_delta, gated_norm, index_topk, sparse_attention, transpose_quant
+from . import (
+    conv1d_qkv,
+    gated_delta,
+    gated_norm,
+    index_topk,
+    sparse_attention,
+    transpose_quant,
+    widening_linear,
+)
 from .case import Case, Feature, Mismatch
 
 __all__ = ["Case", "Feature", "Mismatch", "all_cases"]
 
 
 def all_cases() -> list[Case]:
-    operators = (conv1d_qkv, gated_delta, transpose_quant, gated_norm, sparse_attention, index_topk)
+    operators = (
+        conv1d_qkv,
+        gated_delta,
+        transpose_quant,
+        gated_norm,
+        sparse_attention,
+        index_topk,
+        widening_linear,
+    )
     return [case for operator in operators for case in operator.cases()]

@@ -15,6 +15,7 @@ from .workloads import (
     Norm,
     Quantisation,
     SparseAttention,
+    WideningLinear,
     Workload,
 )
 
@@ -96,6 +97,9 @@ SHAPES = {
     "norm/27B": shape(_TIMED, Norm, 2048, 5120, gates=False),
     "norm/0.8B-mlp": shape(_TIMED, Norm, 2048, 3584, normalises=False),
     "norm/tiny": shape(Use.TINY, Norm, 1, 16),
+    "linear/0.8B-64": shape(_HEADLINE, WideningLinear, 64, 1024, 6144),
+    "linear/0.8B-16": shape(_TIMED, WideningLinear, 16, 3584, 1024),
+    "linear/tiny": shape(Use.TINY, WideningLinear, 1, 16, 16),
     # DeepSeek-V4's, at the end of a prompt of the named length.
     "sparse/flash-32K": shape(_HEADLINE, SparseAttention, 32, 64, 8192, 512),
     "sparse/flash-128K-ratio128": shape(_TIMED, SparseAttention, 16, 64, 1024, None),

@@ -225,6 +225,24 @@ class Norm(Workload):
         return _copy_limit(self.x, 1.0 if self.gate is None else 1.5)
 
 
+class WideningLinear(Workload):
+    operator, module, first_floors = "widening_linear", "prefillkit.ops.widening_linear", 2
+
+    def __init__(self, tokens: int, inputs: int, outputs: int, device: torch.device) -> None:
+        self.x = torch.randn(tokens, inputs, dtype=_BF16, device=device)
+        self.weight = torch.randn(outputs, inputs, dtype=_BF16, device=device)
+        self.fused = import_module(self.module).widening_linear
+
+    def run(self) -> object:
+        return self.fused(self.x, self.weight, None)
+
+    def plain(self) -> object:
+        return import_module(f"{self.module}.reference").widening_linear(self.x, self.weight, None)
+
+    def limit(self) -> Limit:
+        return _matmul_limit(len(self.x) * self.weight.numel(), self.x.device)
+
+
 def _ranges(starts: Tensor | int, ends: Tensor) -> Tensor:
     return torch.stack([torch.zeros_like(ends) + starts, ends], dim=1)
 
