@@ -50,7 +50,7 @@ class StandIn:
     @classmethod
     def install(cls, layer: nn.Module) -> bool:
         """Whether the layer now runs a stand-in. One with another library's forward does not."""
-        name = _forward_attribute(layer)
+        name = forward_attribute(layer)
         current = vars(layer).get(name)
         stand_in = cls(layer, current.previous if isinstance(current, cls) else current)
         if stand_in.replaced is not None:
@@ -86,7 +86,7 @@ def _forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def remove_stand_in(layer: nn.Module) -> None:
-    name = _forward_attribute(layer)
+    name = forward_attribute(layer)
     if (own := vars(layer).pop(_OWN, None)) is not None:
         # A wrapper that was put around it since stays, and goes on calling it.
         own.replaced = None
@@ -100,17 +100,17 @@ def remove_stand_in(layer: nn.Module) -> None:
 def lost_stand_in(layer: nn.Module) -> bool:
     """`kernelize` resets the forward of each module for which it has no kernel."""
     state = vars(layer)
-    return _OWN in state and _is_bound(state.get(_forward_attribute(layer)), layer)
+    return _OWN in state and _is_bound(state.get(forward_attribute(layer)), layer)
 
 
 def restore_stand_in(layer: nn.Module) -> None:
     if lost_stand_in(layer):
-        vars(layer)[_forward_attribute(layer)] = vars(layer)[_OWN]
+        vars(layer)[forward_attribute(layer)] = vars(layer)[_OWN]
 
 
 def has_stock_forward(layer: nn.Module) -> bool:
     """Whether the module computes what its class does, with or without a stand-in."""
-    forward = vars(layer).get(_forward_attribute(layer))
+    forward = vars(layer).get(forward_attribute(layer))
     return _is_bound(forward.previous if isinstance(forward, StandIn) else forward, layer)
 
 
@@ -154,6 +154,6 @@ def _original_forward(cls: type[nn.Module]) -> Callable[..., Any] | None:
     return cls.forward
 
 
-def _forward_attribute(layer: nn.Module) -> str:
+def forward_attribute(layer: nn.Module) -> str:
     # With a device map, accelerate's wrapper stays outermost and calls this attribute.
     return "_old_forward" if "_old_forward" in vars(layer) else "forward"

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from ...models.caches import CACHE_KEYWORD
+from ...models.stand_in import forward_attribute
 from ..collectives import this_thread
 from ..replica import Fields
 from .comparison import describe_call, records_past
 from .family import Parallelism
-from .obstacles import adapter_state, forward_attribute
+from .obstacles import adapter_state
 
 # A step this short, on a cache that can roll back, is speculative verification.
 MAX_VERIFIED_TOKENS = 64

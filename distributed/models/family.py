@@ -16,8 +16,8 @@ from transformers import Cache
 
 from ...models.arguments import Arguments
 from ...models.caches import CACHE_KEYWORD
+from ...models.stand_in import forward_attribute
 from ..replica import Replica
-from .obstacles import forward_attribute
 from .segments import Segments
 from .tensor_parallel import Sharder
 

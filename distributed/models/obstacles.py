@@ -8,14 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from ...models.stand_in import StandIn
+from ...models.stand_in import StandIn, forward_attribute
 from ...models.wrappers import is_in_layers
 from .comparison import describe
-
-
-def forward_attribute(module: nn.Module) -> str:
-    """accelerate's wrapper stays outermost, and calls the forward by another name."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def is_stock(module: nn.Module, forward: Any = None) -> bool:

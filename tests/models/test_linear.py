@@ -83,7 +83,7 @@ class Marked(nn.Parameter):
 
 def test_other_calls_are_left_to_torch(widened_calls, monkeypatch):
     (stock, widened), x = pair(), torch.randn(32, 24).bfloat16()
-    assert torch.equal(widened(x[:15]), stock(x[:15]))
+    assert torch.equal(widened(x[:3]), stock(x[:3]))
     with torch.enable_grad():
         assert widened(x).grad_fn is not None
     with torch.autocast("cpu", torch.float16):
