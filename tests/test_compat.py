@@ -179,6 +179,26 @@ def test_values_in_another_dtype_than_the_keys(name):
     torch.testing.assert_close(out, expected.half())
 
 
+@pytest.mark.parametrize("name", ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"])
+def test_options_are_read_as_loosely_as_the_original_reads_them(name):
+    function, A_log = partial(getattr(compat, name), **delta_tokens(5)), torch.randn(4)
+    assert torch.equal(function(A_log=A_log, output_final_state=None)[0], function()[0])
+    gated = function(use_gate_in_kernel=True, A_log=A_log)[0]
+    assert torch.equal(function(use_gate_in_kernel=1, A_log=A_log[None, None])[0], gated)
+
+
+def test_final_states_out_is_unused_unless_they_are_asked_for():
+    target = torch.zeros(1, 8, 3)
+    compat.causal_conv1d_fn(torch.randn(1, 8, 5), torch.randn(8, 4), final_states_out=target)
+    assert not target.any()
+
+
+def test_a_packed_convolution_compiles_whole():
+    call = torch.randn(1, 4, 6), torch.randn(4, 4), None, torch.tensor([[0, 1, 0, 0, 2, 2]])
+    compiled = torch.compile(compat.causal_conv1d_fn, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(*call), compat.causal_conv1d_fn(*call))
+
+
 def test_the_operators_own_keywords_still_work():
     call = chunk_call() | {"pad_slot_id": 0, "state_dtype": torch.float16}
     assert outcome(compat.chunk_gated_delta_rule, call) == outcome(ops.chunk_gated_delta_rule, call)
@@ -240,10 +260,8 @@ def test_bad_options_are_refused():
         "activation is 'relu'": lambda: compat.causal_conv1d_fn(x, weight, activation="relu"),
         "5 taps": lambda: compat.causal_conv1d_fn(x, torch.randn(8, 5)),
         "seq_idx was given": lambda: compat.causal_conv1d_fn(x, weight, None, numbers, state, True),
-        "final_states_out": lambda: compat.causal_conv1d_fn(x, weight, final_states_out=state),
         "requires grad": lambda: compat.causal_conv1d_fn(x, torch.nn.Parameter(weight)),
         "gk has shape": lambda: recurrent(**tokens, gk=tokens["k"]),
-        "A_log was given": lambda: recurrent(**tokens, A_log=torch.zeros(4)),
         "allow_neg_eigval": lambda: recurrent(**tokens, allow_neg_eigval=True),
         "head_first": lambda: recurrent(**tokens, head_first=True),
     }.items():

@@ -51,5 +51,5 @@ def is_decoder(module: nn.Module) -> bool:
     return (
         isinstance(layers, nn.ModuleList)
         and hasattr(module, "config")
-        and any(is_mixer(child) for layer in layers for child in layer.children())
+        and any(map(is_mixer, layers.modules()))
     )

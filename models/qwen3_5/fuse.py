@@ -56,7 +56,7 @@ def before_decoder(
 
 def _recover_from_kernelize(decoder: Any) -> None:
     # It treats all gated delta layers alike, so the first one tells.
-    sample = next((each for each in decoder.layers if any(map(is_mixer, each.children()))), decoder)
+    sample = next((each for each in decoder.layers if any(map(is_mixer, each.modules()))), decoder)
     if any(map(lost_stand_in, sample.modules())):
         for module in decoder.modules():
             restore_stand_in(module)

@@ -135,9 +135,13 @@ def as_indices(
         return None
     if isinstance(given, list | tuple):
         try:
-            given = torch.tensor(given, dtype=None if given else torch.int64, device="cpu")
+            given = torch.tensor(given, device="cpu")
         except (TypeError, ValueError, RuntimeError, OverflowError) as error:
             raise TypeError(f"{name} is not a list of integers: {error}") from None
+        if given.numel() == 0:
+            # An empty list says nothing of its dtype, or of its further axes.
+            rest = (0 if isinstance(size, str) else size for size in shapes[0][given.ndim :])
+            given = given.new_empty((*given.shape, *rest), dtype=dtypes[-1])
         if not torch.compiler.is_compiling():
             note_constant(given)
     if not isinstance(given, Tensor):

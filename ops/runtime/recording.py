@@ -128,6 +128,10 @@ def _position(matches: Iterable[bool]) -> int:
     raise _NotRepeatableError
 
 
+def _shares(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage() is b.untyped_storage()
+
+
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
     shape = tuple(like.shape)
     if like.is_cpu:
@@ -160,8 +164,12 @@ def _lay_out(launch: Launch, tape: Tape) -> tuple["ctypes.Array[c_uint64]", list
             if words[word] != tape.arguments[name].data_ptr():
                 raise _NotRepeatableError
             addresses.append((word, names.index(name), 0))
-        elif isinstance(value, Tensor) and words[word] not in map(Tensor.data_ptr, tape.constants):
-            addresses.append(in_buffer(word))
+        elif isinstance(value, Tensor) and not any(_shares(value, t) for t in tape.constants):
+            # By storage: a copy of an argument may lie just where a buffer ends.
+            buffer = _position(_shares(value, t) for t in tape.buffers)
+            addresses.append(
+                (word, len(names) + buffer, words[word] - tape.buffers[buffer].data_ptr())
+            )
     return (c_uint64 * len(words))(*words), addresses
 
 
@@ -186,7 +194,7 @@ def _views(result: object, buffers: list[Tensor]) -> Callable[[list[Tensor]], An
     if not result.numel():
         allocate = _allocator(result)
         return lambda _: allocate()
-    index = _position(t.untyped_storage() is result.untyped_storage() for t in buffers)
+    index = _position(_shares(result, t) for t in buffers)
     buffer = buffers[index]
     geometry = tuple(result.shape), result.stride(), result.storage_offset()
     if result.dtype != buffer.dtype:

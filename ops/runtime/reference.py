@@ -30,7 +30,7 @@ def sequence_rows(cu_seqlens: Indices | None, batch: int, tokens: int) -> list[s
 def rows_in(ranges: Tensor) -> Tensor:
     """The rows of each of [T, 2] ranges, followed by -1 up to the longest."""
     starts, ends = ranges.long().T[..., None]
-    rows = starts + torch.arange(int((ends - starts).max()), device=ranges.device)
+    rows: Tensor = starts + torch.arange(int((ends - starts).max()), device=ranges.device)
     return rows.masked_fill(rows >= ends, -1)
 
 

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from prefillkit import ops
+from prefillkit.ops.conv1d_qkv import native as conv_native
 from prefillkit.ops.gated_norm import gated_norm
 from prefillkit.ops.runtime import replay
 from prefillkit.ops.runtime.cpu import CpuBackend
@@ -255,6 +256,26 @@ def test_threads_share_a_recording(replays):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda call: outcome(UPDATE, call), calls * 50)) == expected * 50
     assert replays
+
+
+def test_an_upload_just_behind_the_output_is_not_taken_for_it(replays, monkeypatch):
+    # As a GPU's allocator would lay them out.
+    def allocate(x, out_dtype):
+        arena[:] = [torch.empty(x.nbytes + 64, dtype=torch.uint8).numpy()]
+        return torch.from_numpy(arena[0][: x.nbytes]).view(out_dtype)
+
+    def upload(tensor, device):
+        if tensor is not None:
+            return torch.from_numpy(arena[0][-64:]).view(tensor.dtype)[:3].copy_(tensor)
+        return None
+
+    arena, pool = [], dict.fromkeys(["conv_states", "cache_indices", "has_initial_state"])
+    call = conv_call() | pool | {"cu_seqlens": [0, 3, 12]}
+    expected = outcome(in_full(CONV), call)
+    monkeypatch.setattr(conv_native, "_allocate", allocate)
+    monkeypatch.setattr(conv_native.indices, "on_device", upload)
+    assert [outcome(CONV, call) for _ in range(4)] == [expected] * 4
+    assert not replays
 
 
 def test_a_backend_that_needs_aligned_rows_still_gets_them():

@@ -33,6 +33,12 @@ def test_attention_is_a_masked_softmax_with_one_more_key():
         torch.testing.assert_close(module.sparse_attention(**call), expected.float())
 
 
+def test_empty_lists():
+    call = attention_call(2) | {"window": [[0, 0]] * 2, "indices": [[], []], "kv_valid": []}
+    assert not ops.sparse_attention(**call | {"kv": call["kv"][:0]}).any()
+    assert ops.index_topk(**topk_call(0) | {"key_range": []}).shape == (0, 20)
+
+
 def test_a_choice_by_hand(target):
     keys = torch.tensor([9.0, 1, -5, 3, 3, 0, 3, 9])[:, None]
     q, weights = torch.ones(4, 1, 1), torch.tensor([[1.0], [-1], [1], [1]])

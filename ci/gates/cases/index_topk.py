@@ -56,11 +56,13 @@ class Topk:
 
     def build(self) -> Trial:
         call = self.draw()
-        wide = {name: call[name].double() for name in ("q", "keys")}
+        wide: dict[str, Any] = {name: call[name].double() for name in ("q", "keys")}
         exact = ops.reference.index_topk(**call | wide)
 
         def trial(device: torch.device) -> float:
-            laid_out = {name: placed(call[name], device, self.layout) for name in wide}
+            laid_out: dict[str, Any] = {
+                name: placed(call[name], device, self.layout) for name in wide
+            }
             out = ops.index_topk(**case.on_device(call, device) | laid_out).cpu()
             case.require_like("out", out, exact.shape, torch.int32)
             if self.values == "integers":

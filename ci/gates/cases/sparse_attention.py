@@ -52,7 +52,13 @@ class Attention:
         if self.sinks == "extreme":
             sinks[:4] = torch.tensor([-torch.inf, -1e30, 8, 1e30])
         q = self.magnitude * torch.randn(count, self.heads, self.size)
-        call = {"q": q, "kv": kv, "window": window, "sinks": sinks, "scale": self.scale}
+        call: dict[str, Any] = {
+            "q": q,
+            "kv": kv,
+            "window": window,
+            "sinks": sinks,
+            "scale": self.scale,
+        }
         if self.hides:
             call["kv_valid"] = valid = torch.rand(len(kv)) < 0.7
             kv[~valid] = torch.nan
@@ -72,7 +78,7 @@ class Attention:
 
     def build(self) -> Trial:
         call = self.draw()
-        wide = {name: call[name].double() for name in _ROWS if name in call}
+        wide: dict[str, Any] = {name: call[name].double() for name in _ROWS if name in call}
         exact = ops.reference.sparse_attention(**call | wide)
         rows = torch.cat([t for name, t in wide.items() if name != "q"]).nan_to_num()
         logits = (wide["q"][:64] @ rows.T).abs() * (self.scale or self.size**-0.5)
@@ -80,7 +86,9 @@ class Attention:
         tolerance = _TOLERANCES[self.dtype] + _PER_LOGIT * largest * (largest > _LARGE_LOGIT)
 
         def trial(device: torch.device) -> float:
-            laid_out = {name: placed(call[name], device, self.layout) for name in wide}
+            laid_out: dict[str, Any] = {
+                name: placed(call[name], device, self.layout) for name in wide
+            }
             out = ops.sparse_attention(**case.on_device(call, device) | laid_out).cpu()
             case.require_like("out", out, exact.shape, self.dtype)
             if out[~exact.any(2)].any():

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from ..models.packing import bounds_of
 from ..ops.conv1d_qkv import native
@@ -32,7 +33,7 @@ def _run(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    silu: bool,
+    activates: bool,
     cu_seqlens: Tensor | None,
     conv_states: Tensor | None,
     cache_indices: Tensor | None,
@@ -55,7 +56,7 @@ def _run(
         q_dim=0,
         k_dim=0,
         head_dim=1,
-        flags=native.SILU if silu else 0,
+        flags=native.SILU if activates else 0,
         bias=bias,
         cu_seqlens=cu_seqlens,
         out_dtype=x.dtype,
@@ -93,7 +94,7 @@ def causal_conv1d_fn(
     _check_filter(x, weight, bias, activation)
     (batch, channels, tokens), past = x.shape, weight.shape[1] - 1
     if not return_final_states:
-        checks.refuse_without("return_final_states=True", final_states_out=final_states_out)
+        final_states_out = None
     shape = (batch, channels, past)
     if initial_states is not None:
         checks.check_tensor("initial_states", initial_states, FLOATS, x.device, shape)
@@ -136,14 +137,14 @@ def _convolve_packed(
         places = torch.arange(1 - width, tokens, device=x.device).unfold(0, width, 1)
         again = (reads[..., :-1] & ~reads[..., 1:]).any(2) | (reads & (places < 0)).any(2)
         row, token = (again & (seq_idx >= 0)).nonzero(as_tuple=True)
-        if len(row):
-            columns = places[token]
-            windows = x[row[:, None], :, columns.clamp_min(0)]
-            if initial_states is not None:
-                stored = initial_states[row[:, None], :, columns.clamp_max(-1)]
-                windows = torch.where(columns[..., None] < 0, stored, windows)
-            windows = torch.where(reads[row, token, :, None], windows, 0).mT
-            out[row, :, token] = _convolve(windows, weight, bias, activation)[..., -1].to(x.dtype)
+        columns = places[token]
+        windows = x[row[:, None], :, columns.clamp_min(0)].float()
+        if initial_states is not None:
+            stored = initial_states[row[:, None], :, columns.clamp_max(-1)]
+            windows = torch.where(columns[..., None] < 0, stored, windows)
+        sums = (torch.where(reads[row, token, :, None], windows, 0) * weight.T).sum(1)
+        sums = sums if bias is None else sums + bias
+        out[row, :, token] = (silu(sums) if activation else sums).to(x.dtype)
     return out.masked_fill_(seq_idx[:, None] < 0, 0)
 
 

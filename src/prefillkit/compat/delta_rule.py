@@ -67,11 +67,11 @@ def chunk_gated_delta_rule(
     checks.check_bool("return_intermediate_states", return_intermediate_states)
     if return_intermediate_states and options.get("states") is not None:
         raise ValueError("return_intermediate_states is set, expected initial_state and no states")
+    decay = (options.pop(name, None) for name in _GATE_OPTIONS[:3])
     options |= {
         "scale": scale,
-        "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel,
-        "use_beta_sigmoid_in_kernel": use_beta_sigmoid_in_kernel,
-        "allow_neg_eigval": allow_neg_eigval,
+        "use_qk_l2norm_in_kernel": bool(use_qk_l2norm_in_kernel),
+        **_gate_options(*decay, use_beta_sigmoid_in_kernel, allow_neg_eigval),
         "state_v_first": _layout(state_v_first, transpose_state_layout),
     }
     given, (q, k, v) = v, _in_one_dtype(q, k, v)
@@ -79,7 +79,7 @@ def chunk_gated_delta_rule(
     out, final_state = ops.chunk_gated_delta_rule(
         **tokens,
         initial_state=initial_state,
-        output_final_state=output_final_state,
+        output_final_state=bool(output_final_state),
         cu_seqlens=cu_seqlens,
         **options,
     )
@@ -95,6 +95,15 @@ def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tens
     if len(dtypes) > 1 and dtypes <= set(FLOATS):
         return q.float(), k.float(), v.float()
     return q, k, v
+
+
+def _gate_options(*given: Any) -> dict[str, Any]:
+    """As flash-linear-attention reads them: flags by truth, and the tensors flat, if at all."""
+    uses_gate, A_log, dt_bias, uses_sigmoid, doubles = given
+    tensors = (A_log, dt_bias) if uses_gate else (None, None)
+    per_head = (t.flatten() if isinstance(t, Tensor) else t for t in tensors)
+    values = bool(uses_gate), *per_head, bool(uses_sigmoid), bool(doubles)
+    return dict(zip(_GATE_OPTIONS, values, strict=True))
 
 
 def _layout(state_v_first: bool | None, transpose_state_layout: bool | None) -> bool | None:
@@ -179,12 +188,10 @@ def fused_recurrent_gated_delta_rule(
         "state_v_first": v_first,
         "cu_seqlens": bounds,
         "scale": scale,
-        "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel,
-        "use_gate_in_kernel": use_gate_in_kernel,
-        "A_log": A_log,
-        "dt_bias": dt_bias,
-        "use_beta_sigmoid_in_kernel": use_beta_sigmoid_in_kernel,
-        "allow_neg_eigval": allow_neg_eigval,
+        "use_qk_l2norm_in_kernel": bool(use_qk_l2norm_in_kernel),
+        **_gate_options(
+            use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
+        ),
     }
     if gk is not None or gv is not None or (isinstance(beta, Tensor) and beta.ndim == 4):
         out = _with_channel_gates(q, k, v, g, gk, gv, beta, options)

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import transformers
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.functional import pad
 
 import prefillkit
 from prefillkit.models.caches import CACHE_KEYWORD
@@ -68,6 +70,31 @@ def test_a_mask_of_the_callers_own_needs_no_restarts():
     mask = (NUMBERS.T == NUMBERS).tril()[None, None]
     options = {"attention_mask": mask, "position_ids": torch.arange(66)[None], "seq_idx": NUMBERS}
     torch.testing.assert_close(logits(patched, ids(1, 66), **options), apart(stock), **CLOSE)
+    with pytest.warns(UserWarning, match="returns no cache"):
+        output = patched(ids(1, 66), **options, use_cache=True)
+    torch.testing.assert_close(output.logits, apart(stock), **CLOSE)
+
+
+def test_a_row_that_is_filled_up_to_a_bucket():
+    stock, patched = pair()
+    tokens, positions = (pad(t, (0, 6)) for t in (ids(1, 66), POSITIONS))
+    for extra in ({}, {"position_ids": positions, "attention_mask": torch.arange(72)[None] < 66}):
+        actual = logits(patched, tokens, cu_seq_lens_q=BOUNDS, **extra)
+        torch.testing.assert_close(actual[:, :66], apart(stock), **CLOSE)
+
+
+def test_layers_that_another_library_has_wrapped():
+    model = build()
+    expected = apart(model)
+    model.model.layers = torch.nn.ModuleList(map(checkpoint_wrapper, model.model.layers))
+    actual = logits(prefillkit.patch(model), ids(1, 66), cu_seq_lens_q=BOUNDS, use_cache=False)
+    torch.testing.assert_close(actual, expected, **CLOSE)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "Qwen4" in name][:1])
+def test_an_indexer_takes_one_packed_row(family):
+    with pytest.raises(ValueError, match="came in 2 rows"):
+        pair(family, ple_layer_ids=None)[1](ids(2, 66), seq_idx=NUMBERS.repeat(2, 1))
 
 
 def test_one_sequence_a_row_may_use_a_cache():
@@ -96,9 +123,11 @@ def test_it_compiles_whole():
         ({"position_ids": POSITIONS.expand(3, 1, 66)}, "position_ids of shape"),
         ({"seq_idx": NUMBERS.flip(1)}, "mark different sequences"),
         ({"seq_idx": NUMBERS[:, 1:]}, "seq_idx has shape"),
-        ({"cu_seq_lens_q": BOUNDS[:-1]}, "cu_seq_lens_q does not rise"),
+        ({"cu_seq_lens_q": BOUNDS * 2}, "cu_seq_lens_q does not rise"),
         ({"cu_seq_lens_q": BOUNDS[[0, 2, 1, 3]]}, "cu_seq_lens_q does not rise"),
         ({"input_ids": ids(2, 33)}, "past a row's end"),
+        ({"attention_mask": torch.ones(1, 1, 66, 66).tril().bool()}, "see each other"),
+        ({"attention_mask": torch.zeros(1, 1, 66, 66)}, "see each other"),
         ({"is_causal": False}, "is_causal"),
         ({"chunk_size": 16}, "because of chunk_size"),
     ],
