@@ -91,7 +91,7 @@ def test_layers_that_another_library_has_wrapped():
     torch.testing.assert_close(actual, expected, **CLOSE)
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if "Qwen4" in name][:1])
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each.values == ("Qwen4",)])
 def test_an_indexer_takes_one_packed_row(family):
     with pytest.raises(ValueError, match="came in 2 rows"):
         pair(family, ple_layer_ids=None)[1](ids(2, 66), seq_idx=NUMBERS.repeat(2, 1))
