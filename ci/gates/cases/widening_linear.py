@@ -61,5 +61,5 @@ def cases() -> Iterator[Case]:
     ):
         yield Linear(*sizes).named("x".join(map(str, sizes)))
     for layout in ("sliced", "unaligned", "transposed", "far"):
-        yield Linear(layout=layout).named(layout)
+        yield Linear(layout=layout).named(f"rows-{layout}")
     yield Linear(128, 17408, 5120).named("large/27B-mlp", large=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import ops
 from ..ops.gated_delta import arguments, reference
 from ..ops.runtime import checks, indices
-from ..ops.runtime.checks import FLOATS, Indices
+from ..ops.runtime.checks import FLOATS, Flags, Indices
 from ..ops.runtime.reference import l2norm, sequence_rows
 
 #: From this many tokens a sequence, the chunked kernel is the faster one.
@@ -48,9 +48,16 @@ def chunk_gated_delta_rule(
     *,
     chunk_size: int = 64,
     transpose_state_layout: bool | None = None,
-    **options: Any,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    state_dtype: torch.dtype = torch.float32,
+    states: Tensor | None = None,
+    state_indices: Indices | None = None,
+    has_initial_state: Flags | None = None,
+    pad_slot_id: int = -1,
 ) -> Any:
-    """flash-linear-attention's function of this name. `options` are those of `ops`' function.
+    """flash-linear-attention's function of this name. The last five arguments are `ops`' own.
 
     `cu_seqlens_cpu`, `chunk_indices`, `disable_recompute`, `use_graph` and `max_num_seqs` tell its
     kernels how to schedule their work, and ours need none of them.
@@ -65,13 +72,14 @@ def chunk_gated_delta_rule(
     if cu_seqlens is None:
         checks.refuse_without("cu_seqlens", cu_seqlens_cpu=cu_seqlens_cpu)
     checks.check_bool("return_intermediate_states", return_intermediate_states)
-    if return_intermediate_states and options.get("states") is not None:
+    if return_intermediate_states and states is not None:
         raise ValueError("return_intermediate_states is set, expected initial_state and no states")
-    decay = (options.pop(name, None) for name in _GATE_OPTIONS[:3])
-    options |= {
+    options: dict[str, Any] = {
         "scale": scale,
         "use_qk_l2norm_in_kernel": bool(use_qk_l2norm_in_kernel),
-        **_gate_options(*decay, use_beta_sigmoid_in_kernel, allow_neg_eigval),
+        **_gate_options(
+            use_gate_in_kernel, A_log, dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval
+        ),
         "state_v_first": _layout(state_v_first, transpose_state_layout),
     }
     given, (q, k, v) = v, _in_one_dtype(q, k, v)
@@ -81,6 +89,11 @@ def chunk_gated_delta_rule(
         initial_state=initial_state,
         output_final_state=bool(output_final_state),
         cu_seqlens=cu_seqlens,
+        state_dtype=state_dtype,
+        states=states,
+        state_indices=state_indices,
+        has_initial_state=has_initial_state,
+        pad_slot_id=pad_slot_id,
         **options,
     )
     results = out if v is given else out.to(given.dtype), final_state
@@ -128,7 +141,7 @@ def _states_before_chunks(
     starts = [range(rows.start, rows.stop, chunk_size) for rows in sequences]
     states = q.new_zeros(sum(map(len, starts)), *shape)
     flat, place = {name: t.flatten(0, 1)[None] for name, t in tokens.items()}, 0
-    options = options | {"output_final_state": True, "state_dtype": torch.float32}
+    options = options | {"output_final_state": True}
     for n, firsts in enumerate(starts):
         state = None if initial_state is None else initial_state[n : n + 1]
         if firsts and state is not None:
