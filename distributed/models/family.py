@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from transformers import Cache
 
 from ...models.arguments import Arguments
@@ -48,7 +49,7 @@ DECODER_ARGUMENTS = Arguments(
 
 @dataclass(frozen=True)
 class Prefill:
-    """One split forward. Everything here is global: the same on every CP rank."""
+    """One split forward. Everything here but `tp` is global: the same on every CP rank."""
 
     segments: Segments
     exchange: str
@@ -56,6 +57,7 @@ class Prefill:
     past: int  # cached columns, padding included
     valid: Tensor  # [B, past + new] bool, False for padding
     position_ids: Tensor  # [..., new]
+    tp: ProcessGroup  # the ranks that have this rank's rows too
 
 
 class Family(ABC):

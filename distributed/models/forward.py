@@ -137,7 +137,8 @@ def begin_prefill(
             "dimension: one for each new token"
         )
     segments = Segments(length, parallelism.replica.cp, parallelism.split)
-    return Prefill(segments, parallelism.exchange, cache, past, valid, position_ids)
+    tp = parallelism.replica.tp
+    return Prefill(segments, parallelism.exchange, cache, past, valid, position_ids, tp)
 
 
 def _position_steps(given: dict[str, Any]) -> Tensor:

@@ -1,6 +1,7 @@
 """A small DeepSeek-V4 with every kind of layer, and ways to compare two runs of it."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -88,6 +89,14 @@ def parallel_pair(dp=1, cp=None, split="contiguous", exchange="boundary", **over
     model = build(**overrides)
     draft = build_draft(model)
     return parallelize(model, mesh(dp, cp), split=split, exchange=exchange), draft
+
+
+def lower_row_ties():
+    """Within this, stock breaks the indexer's ties as the operator does."""
+    from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
+
+    stable = functools.partial(modeling.select_topk_indices, deterministic=True)
+    return mock.patch.object(modeling, "select_topk_indices", stable)
 
 
 def cache_state(cache, mask):

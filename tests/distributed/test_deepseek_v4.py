@@ -10,9 +10,10 @@ from transformers import DynamicCache
 
 import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
 from prefillkit.distributed import parallelize
-from prefillkit.distributed.models.deepseek_v4 import attention, exchange
+from prefillkit.distributed.models.deepseek_v4 import exchange
+from prefillkit.models.deepseek_v4 import selection
 from tests.distributed import deepseek
-from tests.distributed.deepseek import cache_state, parallel, stock
+from tests.distributed.deepseek import cache_state, lower_row_ties, parallel, stock
 from tests.distributed.serving import REQUESTS, Request, assert_same, left_padding, serve, tokens
 from tests.distributed.world import mesh, traffic
 
@@ -27,7 +28,7 @@ def expected(request, **overrides):
 
 def served(request, options):
     # Tiles this small put several in a piece.
-    with mock.patch.object(attention, "_QUERY_TILE", 13):
+    with mock.patch.object(selection, "_TILE_TOKENS", 26):
         return serve(parallel(**options), request, cache_state)
 
 
@@ -52,10 +53,34 @@ def test_the_comparison_notices_a_lost_tail(world):
 
 
 @pytest.mark.parametrize("split", SPLITS)
-def test_index_ties_break_as_in_one_process(world, split):
-    request = Request(((200, 200),))
-    for result in world(4).run(served, request, {"split": split, "index_n_heads": 1}):
-        assert_same(result, expected(request, index_n_heads=1))
+def test_index_ties_go_to_the_lower_row(world, split):
+    # Decode is left out: without `patch` it is stock's.
+    request = Request(((200, 200),), decode_steps=0)
+    with lower_row_ties():
+        wanted = serve(stock(index_n_heads=1), request, cache_state)
+    for result in world(4).run(served, request, {"split": split, "cp": 2, "index_n_heads": 1}):
+        assert_same(result, wanted)
+
+
+def served_without_kernels(request):
+    with mock.patch.object(selection, "has_kernels", return_value=False):
+        return served(request, {"split": "zigzag", "cp": 2})
+
+
+def test_a_device_without_the_kernels(world):
+    request = REQUESTS["prefix leaves fewer tokens than ranks"]
+    for result in world(4).run(served_without_kernels, request):
+        assert_same(result, expected(request))
+
+
+def indexed_queries():
+    with mock.patch.object(selection.ops, "index_topk", wraps=selection.ops.index_topk) as spy:
+        parallel(cp=2)(tokens(1, 45))
+    return sum(len(call.args[0]) for call in spy.call_args_list)
+
+
+def test_tp_ranks_share_out_the_indexers_queries(world):
+    assert world(4).run(indexed_queries) == [12, 11, 11, 11]
 
 
 def served_by_replica(request, options):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ....models.deepseek_v4.attention import skipped_modules
 from ..family import Family, Forwards, Prefill
 from ..tensor_parallel import Sharder
 from .attention import SplitAttention
@@ -17,6 +18,8 @@ _TINY_SETTINGS = {
     "layer_types": ["sliding_attention", *_RATES],
     "mlp_layer_types": ["moe"] * 3,
     "compress_rates": _RATES,
+    # With few heads many index scores are exactly zero, and transformers breaks ties freely.
+    "index_n_heads": 32,
     **dict.fromkeys(("num_attention_heads", "n_routed_experts"), 4),
     **dict.fromkeys(("o_groups", "num_experts_per_tok", "index_topk"), 2),
     **dict.fromkeys(("sliding_window", "o_lora_rank"), 8),
@@ -34,8 +37,7 @@ class DeepseekV4(Family):
 
     def bypassed(self, decoder: Any) -> tuple[list[nn.Module], list[nn.Module]]:
         mixers = [layer.self_attn for layer in decoder.layers]
-        inner = (named for mixer in mixers for named in mixer.named_modules())
-        skipped = [m for name, m in inner if name.endswith(("compressor", "indexer", "scorer"))]
+        skipped = [module for mixer in mixers for module in skipped_modules(mixer)]
         return [*decoder.layers, *mixers], skipped
 
     def mixers(self, decoder: Any, prefill: Prefill) -> Forwards:

@@ -15,12 +15,18 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import StaticSlidingWindowLayer
 from transformers.masking_utils import create_compression_mask
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb, compress_kv
 
+from ....models.deepseek_v4.streams import (
+    Rotation,
+    compress,
+    extend_stream,
+    kv_rows,
+    overlap_of,
+    project,
+    streams_of,
+)
 from ..family import Prefill
 from ..segments import Piece
-
-Rotation = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,8 @@ class CacheWriter:
         else:
             write_window, write_stream = self._boundary_window, self._boundary_stream
 
-        rows = _rotate(attention.kv_norm(attention.kv_proj(hidden)), rotation)
-        streams = _streams(attention).items()
+        rows = kv_rows(attention, hidden, rotation)
+        streams = streams_of(attention).items()
         return Context(
             write_window(attention, rows),
             {name: write_stream(name, module, hidden) for name, module in streams},
@@ -93,20 +99,18 @@ class CacheWriter:
         return keys[:, 0, : self._prefill.past - first_column]
 
     def _whole_stream(self, name: str, module: Any, hidden: Tensor) -> Tensor:
-        tail = self._cache.get_compression_tail(module.layer_idx, name)
-        entries, tail, groups = _compress(module, _project(module, hidden), self.counts, tail)
-        return self._store(name, module, entries, tail, groups)
+        return extend_stream(name, module, hidden, self._compression_mask, self._cache)
 
     def _boundary_stream(self, name: str, module: Any, hidden: Tensor) -> Tensor:
         segments, rate = self._segments, module.compress_rate
-        raw = segments.split(_project(module, hidden))
+        raw = segments.split(project(module, hidden))
         tails = self._exchange_tails(name, module, list(raw))
 
         entries = []
         for piece, rows in zip(segments.mine, raw, strict=True):
             if piece.size:
                 counts = self.counts[:, piece.start : piece.end + 1]
-                entries.append(_compress(module, rows, counts, tails.at(piece.start))[0])
+                entries.append(compress(module, rows, counts, tails.at(piece.start))[0])
             else:
                 entries.append(rows[..., : module.head_dim])
         sizes = [-(-piece.size // rate) for piece in segments.pieces]
@@ -119,11 +123,19 @@ class CacheWriter:
             for piece, size in zip(segments.pieces, sizes, strict=True)
         ]
         merged = _place(torch.cat(entries, 1), torch.cat(slots, 1), -(-segments.length // rate))
-        return self._store(name, module, merged, tails.at(segments.length))
+        return self._cache.update_compressed_states(
+            merged,
+            module.layer_idx,
+            self._compression_mask,
+            segments.length,
+            group_size=rate,
+            name=name,
+            tail=tails.at(segments.length),
+        )
 
     def _exchange_tails(self, name: str, module: Any, raw: list[Tensor]) -> "_Tails":
         """Send each piece's share of the tail at its end, which covers its share of later ones."""
-        rate, overlap = module.compress_rate, _overlap(module)
+        rate, overlap = module.compress_rate, overlap_of(module)
         bounds = self._counts_at_bounds
         in_tail = torch.minimum(bounds.diff(dim=1), overlap * rate + bounds[:, 1:] % rate)
         sizes = in_tail.amax(0).tolist()
@@ -152,20 +164,6 @@ class CacheWriter:
         columns = torch.searchsorted(counts_after, self._last_token_indices(piece, count) + 1)
         return rows.take_along_dim(columns[..., None], dim=1)
 
-    def _store(
-        self, name: str, module: Any, entries: Tensor, tail: Tensor, groups: Tensor | None = None
-    ) -> Tensor:
-        return self._cache.update_compressed_states(
-            entries,
-            module.layer_idx,
-            self._compression_mask,
-            self._segments.length,
-            group_size=module.compress_rate,
-            name=name,
-            tail=tail,
-            groups=groups,
-        )
-
 
 @dataclass(frozen=True)
 class _Tails:
@@ -182,37 +180,6 @@ class _Tails:
         slots = self.tokens - (count // self.rate - self.overlap) * self.rate
         slots = slots.masked_fill((self.tokens < 0) | (self.tokens >= count), -1)
         return _place(self.rows, slots, (1 + self.overlap) * self.rate)
-
-
-def _streams(attention: Any) -> dict[str, Any]:
-    compressor = attention.compressor
-    modules = {"compressor": compressor, "indexer": getattr(compressor, "indexer", None)}
-    return {name: module for name, module in modules.items() if module is not None}
-
-
-def _overlap(module: Any) -> int:
-    """How many earlier groups an entry also pools. The indexer always takes one."""
-    return getattr(module, "overlap_groups", 1)
-
-
-def _project(module: Any, hidden: Tensor) -> Tensor:
-    return torch.cat([module.kv_proj(hidden), module.gate_proj(hidden)], dim=-1)
-
-
-def _compress(
-    module: Any, raw: Tensor, counts: Tensor, tail: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The entries that `raw` adds to a stream, the new tail, and the groups before pooling."""
-    kv, gate = raw.chunk(2, dim=-1)
-    pooled, positions, tail, groups = compress_kv(
-        kv, gate, module.position_bias, counts, tail, _overlap(module)
-    )
-    pooled = module.kv_norm(pooled)
-    return _rotate(pooled, module.rotary_emb(pooled, positions, "compress")), tail, groups
-
-
-def _rotate(rows: Tensor, rotation: Rotation) -> Tensor:
-    return apply_rotary_pos_emb(rows[:, None], *rotation)[:, 0]
 
 
 def _run(first: Tensor, size: int, below: Tensor) -> Tensor:
