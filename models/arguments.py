@@ -3,6 +3,19 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+#: What every decoder of transformers takes, besides its cache.
+DECODER_KEYWORDS = (
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict"),
+    *("output_hidden_states", "tie_last_hidden_states", "output_router_logits"),
+    # Some of their values send the call to the stock code.
+    *("output_attentions", "is_causal"),
+)
+#: These are for the loss and the output head, or nothing reads them.
+INERT_IN_DECODERS = (
+    *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),
+    *("token_type_ids", "cache_position"),
+)
+
 
 @dataclass(frozen=True)
 class Arguments:

@@ -20,6 +20,12 @@ _OWN = "_prefillkit_forward"
 _STOCK_PACKAGES = ("torch", "transformers", "kernels")
 
 
+class Outermost:
+    """A forward of ours that stays outside any stand-in, whichever of the two came first."""
+
+    previous: Callable[..., Any]
+
+
 class StandIn:
     """Subclasses define `run`. Unlike a closure, an object is copied with its model.
 
@@ -51,10 +57,13 @@ class StandIn:
     def install(cls, layer: nn.Module) -> bool:
         """Whether the layer now runs a stand-in. One with another library's forward does not."""
         name = forward_attribute(layer)
-        current = vars(layer).get(name)
+        holder = vars(layer)
+        if isinstance(outer := holder.get(name), Outermost):
+            holder, name = vars(outer), "previous"
+        current = holder.get(name)
         stand_in = cls(layer, current.previous if isinstance(current, cls) else current)
         if stand_in.replaced is not None:
-            vars(layer).update({name: stand_in, _OWN: stand_in})
+            holder[name] = vars(layer)[_OWN] = stand_in
         return stand_in.replaced is not None
 
     # Quantisers take a forward apart as the bound method that it was.
@@ -112,6 +121,10 @@ def has_stock_forward(layer: nn.Module) -> bool:
     """Whether the module computes what its class does, with or without a stand-in."""
     forward = vars(layer).get(forward_attribute(layer))
     return _is_bound(forward.previous if isinstance(forward, StandIn) else forward, layer)
+
+
+def has_stand_in(layer: nn.Module) -> bool:
+    return _OWN in vars(layer)
 
 
 def needs_gradients(*tensors: Tensor) -> bool:

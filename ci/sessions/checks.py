@@ -15,6 +15,7 @@ _VERSION_SENSITIVE_TESTS = (
     "tests/models/test_matmuls.py",
     "tests/models/test_stand_in.py",
     "tests/models/qwen3_5",
+    "tests/models/deepseek_v4/test_layers.py",
     "tests/ops/test_torch_library.py",
     "tests/ops/test_replay.py",
     "tests/distributed/test_qwen3_5.py",

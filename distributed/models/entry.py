@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from ...models.caches import CACHE_KEYWORD
-from ...models.stand_in import forward_attribute
+from ...models.stand_in import Outermost, forward_attribute
 from ..collectives import this_thread
 from ..replica import Fields
 from .comparison import describe_call, records_past
@@ -25,7 +25,7 @@ MAX_VERIFIED_TOKENS = 64
 KEPT_ROWS = "prefillkit_kept_rows"
 
 
-class Entry:
+class Entry(Outermost):
     """Wraps the forward of a module above the layers. Unlike a closure, it is copied with it.
 
     Hooks would not do: PEFT calls `forward` directly.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import Cache
 
-from ...models.arguments import Arguments
+from ...models.arguments import DECODER_KEYWORDS, INERT_IN_DECODERS, Arguments
 from ...models.caches import CACHE_KEYWORD
 from ...models.stand_in import forward_attribute
 from ..replica import Replica
@@ -31,18 +31,8 @@ PACKED = (
 
 #: What every decoder of transformers takes.
 DECODER_ARGUMENTS = Arguments(
-    honoured=(
-        *("input_ids", "inputs_embeds", "attention_mask", "position_ids", CACHE_KEYWORD),
-        *("use_cache", "return_dict", "output_hidden_states", "tie_last_hidden_states"),
-        "output_router_logits",
-        # Some of their values send the prefill to the stock code.
-        *("output_attentions", "is_causal"),
-    ),
-    # These are for the loss and the output head, or nothing reads them.
-    inert=(
-        *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),
-        *("token_type_ids", "cache_position"),
-    ),
+    honoured=(*DECODER_KEYWORDS, CACHE_KEYWORD),
+    inert=INERT_IN_DECODERS,
     refused=dict.fromkeys(("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"), PACKED),
 )
 

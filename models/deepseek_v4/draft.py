@@ -18,10 +18,12 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 )
 
 from ..checks import check_count, check_token_ids
+from ..stand_in import has_stand_in
 from ..versions import check_transformers_version
 from ..wrappers import inside_peft, is_in_layers, refuse_sharded
 from . import OLDEST_TRANSFORMERS
 from .checkpoint import read_mtp_weights
+from .layers import SparseAttention, sparse_masks
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -64,6 +66,8 @@ class Draft(nn.Module):
         else:
             self._load(_weights)
         self.eval().requires_grad_(False)
+        # It runs the stock code unless the target is patched at the time.
+        SparseAttention.install(self.layers[0].get_submodule("self_attn"))
 
     @classmethod
     def from_pretrained(
@@ -125,8 +129,11 @@ class Draft(nn.Module):
         self, ids: Tensor, streams: Tensor, padding: Tensor | None, cache: Cache, kept_rows: int
     ) -> Tensor:
         positions = self._positions(ids, padding, cache)
-        mask = create_sliding_window_causal_mask(self.config, streams[:, :, 0], padding, cache)
-        return self._layer(ids, streams, positions, mask, cache)[:, -kept_rows:]
+        masks = sparse_masks(self, ids, padding, cache) if has_stand_in(self.target.model) else None
+        if masks is None:
+            mask = create_sliding_window_causal_mask(self.config, streams[:, :, 0], padding, cache)
+            masks = {"sliding_attention": mask}
+        return self._layer(ids, streams, positions, masks, cache)[:, -kept_rows:]
 
     def _positions(self, ids: Tensor, padding: Tensor | None, cache: Cache) -> Tensor:
         past = cache.get_seq_length()
@@ -136,7 +143,7 @@ class Draft(nn.Module):
         return (padding.long().cumsum(1)[:, past:end] - 1).clamp_min(0)
 
     def _layer(
-        self, ids: Tensor, streams: Tensor, positions: Tensor, mask: object, cache: Cache
+        self, ids: Tensor, streams: Tensor, positions: Tensor, masks: object, cache: Cache
     ) -> Tensor:
         expected = (*ids.shape, self.config.hc_mult, self.config.hidden_size)
         if streams.shape != expected:
@@ -145,7 +152,7 @@ class Draft(nn.Module):
         output: Tensor = self.layers[0](
             embedded[:, :, None] + self.h_proj(self.hnorm(streams)),
             input_ids=ids,
-            attention_mask={"sliding_attention": mask},
+            attention_mask=masks,
             position_ids=positions,
             position_embeddings={"main": self.rotary_emb(embedded, positions, "main")},
             cache=cache,

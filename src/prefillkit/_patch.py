@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from .models import deepseek_v4
 from .models.qwen3_5.classes import DECODER_HOOK, REFUSED, is_mixer
 from .models.stand_in import remove_stand_in
 from .models.versions import check_transformers_version
@@ -18,19 +19,26 @@ def _modules(model: nn.Module) -> list[nn.Module]:
 
 
 def patch(model: _Model) -> _Model:
-    """Run a transformers model's gated delta layers on the fused operators.
+    """Run a transformers model's gated delta layers or sparse attention on the fused operators.
 
     It takes Qwen3.5, Qwen3-Next, Qwen4, their MoE and experimental kinds, LaraMini and OlmoHybrid.
     On the CPU, their RMSNorms and their MLPs' gates are fused too, and they take a faster matmul
-    where torch picks a slow one. Only this model changes, in place, and its parameters and
-    `state_dict` do not. A call that needs gradients runs the stock code, so use `generate` or
-    `torch.no_grad()`.
+    where torch picks a slow one. It also takes DeepSeek-V4. Only this model changes, in place, and
+    its parameters and `state_dict` do not. A call that needs gradients runs the stock code, so use
+    `generate` or `torch.no_grad()`.
     """
     modules = _modules(model)
+    if any(map(deepseek_v4.is_decoder, modules)):
+        check_transformers_version(deepseek_v4.OLDEST_TRANSFORMERS)
+        from .models.deepseek_v4.fuse import fuse as fuse_deepseek_v4
+
+        fuse_deepseek_v4(model)
+        if not any(map(is_mixer, modules)):
+            return model
     if not any(map(is_mixer, modules)):
         names = (type(module).__name__ for module in modules)
         reasons = (f"{name} is not supported: {REFUSED[name]}" for name in names if name in REFUSED)
-        expected = "expected transformers' Qwen3.5, Qwen3-Next, Qwen4, LaraMini or OlmoHybrid"
+        expected = "expected Qwen3.5, Qwen3-Next, Qwen4, LaraMini, OlmoHybrid or DeepSeek-V4"
         raise ValueError(f"{type(model).__name__} has no layer to patch; {next(reasons, expected)}")
     check_transformers_version()
     # Imported here, because it needs transformers.

@@ -9,6 +9,7 @@ import torch
 from transformers import DynamicCache
 
 import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
+from prefillkit import distributed, patch, unpatch
 from prefillkit.distributed import parallelize
 from prefillkit.distributed.models.deepseek_v4 import exchange
 from prefillkit.models.deepseek_v4 import selection
@@ -257,3 +258,33 @@ def test_boundary_traffic_grows_only_by_compressed_entries(world):
 
     assert growth("hidden") == 3 * 64 * 48
     assert growth("boundary") == 64 // 4 * (16 + 8) + 64 // 16 * 16
+
+
+def patched_and_parallelized(order):
+    model = deepseek.build()
+    draft = deepseek.build_draft(model)
+    steps = {"patch": patch, "unpatch": unpatch, "split": lambda m: parallelize(m, mesh(cp=2))}
+    for step in order.split():
+        steps[step](model)
+    request, ops = REQUESTS["cached prefix"], selection.ops
+    assert_same(serve(model, request, cache_state), expected(request))
+    ids = tokens(2, 21)
+    sequences = distributed.generate_speculative(model, draft, ids, max_new_tokens=3)
+    assert sequences.equal(stock().generate(ids, max_new_tokens=3))
+    cache = model(ids).cache
+    with mock.patch.object(ops, "sparse_attention", wraps=ops.sparse_attention) as spy:
+        model(ids[:, :1], cache=cache)
+    return spy.call_count
+
+
+@pytest.mark.parametrize(
+    ("order", "sparse_layers"),
+    [
+        ("patch split", 3),
+        ("split patch", 3),
+        ("split patch unpatch", 0),
+        ("patch split unpatch patch", 3),
+    ],
+)
+def test_with_patch_in_any_order(world, order, sparse_layers):
+    assert world(4).run(patched_and_parallelized, order) == [sparse_layers] * 4

@@ -7,28 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ....models.deepseek_v4 import TINY_SETTINGS
 from ....models.deepseek_v4.attention import skipped_modules
 from ..family import Family, Forwards, Prefill
 from ..tensor_parallel import Sharder
 from .attention import SplitAttention
 
-_RATES = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}
-_TINY_SETTINGS = {
-    "num_hidden_layers": 3,
-    "layer_types": ["sliding_attention", *_RATES],
-    "mlp_layer_types": ["moe"] * 3,
-    "compress_rates": _RATES,
-    # With few heads many index scores are exactly zero, and transformers breaks ties freely.
-    "index_n_heads": 32,
-    **dict.fromkeys(("num_attention_heads", "n_routed_experts"), 4),
-    **dict.fromkeys(("o_groups", "num_experts_per_tok", "index_topk"), 2),
-    **dict.fromkeys(("sliding_window", "o_lora_rank"), 8),
-    **dict.fromkeys(("q_lora_rank", "moe_intermediate_size"), 16),
-}
-
 
 class DeepseekV4(Family):
-    tiny_settings = _TINY_SETTINGS
+    tiny_settings = TINY_SETTINGS
 
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
         if set(decoder.config.layer_types) == {"sliding_attention"}:

@@ -12,6 +12,7 @@ from transformers import Cache
 
 from ....models.deepseek_v4 import speculative
 from ....models.deepseek_v4.draft import Draft, DraftOutput
+from ....models.tiny import shrink
 from ....models.versions import check_on_untested_release
 from ....models.wrappers import inside_peft
 from ...replica import Fields
@@ -19,7 +20,6 @@ from ..comparison import describe, describe_call
 from ..entry import describe_model, is_decode, joint_forward
 from ..family import Parallelism, parallelism_of, replaced_forwards
 from ..forward import begin_prefill, can_split
-from ..new_releases import tiny_model
 from ..obstacles import foreign_changes
 from ..segments import Segments
 from ..tensor_parallel import Sharder
@@ -98,7 +98,7 @@ class MtpDraft(Draft):
 
     def _compare_on_tiny_model(self) -> None:
         """Drafts are mostly wrong there, so this leans on the rollback of every kind of layer."""
-        model = tiny_model("DeepseekV4ForCausalLM", self.target, FAMILY)
+        model = shrink("DeepseekV4ForCausalLM", self.target.config, FAMILY.tiny_settings)
         ids, mask = torch.randint(model.config.vocab_size, (2, 11)), torch.ones(2, 11).long()
         mask[0, :3] = 0
         options: dict[str, Any] = {"attention_mask": mask, "max_new_tokens": 8}

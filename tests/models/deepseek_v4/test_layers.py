@@ -1,0 +1,186 @@
+"""A patched DeepSeek-V4 against the stock one."""
+
+import copy
+import functools
+import pickle
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
+from prefillkit import ops, patch, unpatch
+from prefillkit.distributed import generate_speculative
+from prefillkit.models import versions
+from prefillkit.models.deepseek_v4 import selection
+from tests.distributed.deepseek import (
+    SLIDING,
+    build,
+    build_draft,
+    cache_state,
+    lower_row_ties,
+    stock,
+)
+from tests.distributed.serving import REQUESTS, Request, assert_same, left_padding, serve, tokens
+
+IDS = tokens(2, 21)
+
+
+@functools.cache
+def patched(**overrides):
+    return patch(build(**overrides))
+
+
+@contextmanager
+def sparse_calls():
+    with mock.patch.object(ops, "sparse_attention", wraps=ops.sparse_attention) as spy:
+        yield spy.call_args_list
+
+
+@pytest.mark.parametrize("has_kernels", [True, False], ids=["kernels", "plain torch"])
+@pytest.mark.parametrize("name", ["one token", "chunks", "padded prefix", "static cache"])
+def test_logits_caches_and_decode(name, has_kernels, monkeypatch):
+    monkeypatch.setattr(selection, "_TILE_TOKENS", 26)
+    monkeypatch.setattr(selection, "_PLAIN_PRODUCTS", 2000)
+    monkeypatch.setattr(selection, "has_kernels", lambda _: has_kernels)
+    request = Request(REQUESTS[name].chunks, REQUESTS[name].static, decode_steps=5)
+    with sparse_calls() as calls:
+        actual = serve(patched(), request, cache_state)
+    assert len(calls) >= 18 if has_kernels else not calls
+    assert_same(actual, serve(stock(), request, cache_state))
+
+
+@pytest.mark.parametrize("has_kernels", [True, False], ids=["kernels", "plain torch"])
+def test_index_ties_go_to_the_lower_row(has_kernels, monkeypatch):
+    monkeypatch.setattr(selection, "has_kernels", lambda _: has_kernels)
+    ids = tokens(2, 200)
+    logits = patched(index_n_heads=1)(ids).logits
+    assert (logits - stock(index_n_heads=1)(ids).logits).abs().max() > 0.01, "there are no ties"
+    with lower_row_ties():
+        assert_same(logits, stock(index_n_heads=1)(ids).logits)
+
+
+def test_no_tensor_grows_with_the_square_of_the_prompt():
+    def largest(model, length):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            model(tokens(1, length), logits_to_keep=1)
+        return max(event.nbytes() for event in profile.profiler.kineto_results.events())
+
+    assert largest(patched(), 2048) <= 4 * largest(patched(), 512)
+    assert largest(stock(), 512) > 4 * largest(stock(), 128)
+
+
+_SPARSE = {
+    "no cache": {"use_cache": False},
+    "own positions": {"position_ids": torch.arange(5, 47, 2)[None]},
+    "right padding": {"attention_mask": left_padding([21, 6]).flip(1)},
+    "hidden states and loss": {"output_hidden_states": True, "labels": IDS},
+}
+_STOCK = {
+    "attentions": {"output_attentions": True},
+    "not causal": {"is_causal": False, "attention_mask": left_padding([21, 6])},
+    "packed": {"position_ids": torch.arange(21)[None] % 12, "use_cache": False},
+}
+
+
+@pytest.mark.parametrize("name", _SPARSE | _STOCK)
+def test_arguments(name):
+    with sparse_calls() as calls:
+        actual, wanted = (dict(m(IDS, **(_SPARSE | _STOCK)[name])) for m in (patched(), stock()))
+    assert type(actual.pop("cache", None)) is type(wanted.pop("cache", None))
+    assert_same(actual, wanted)
+    assert len(calls) == (3 if name in _SPARSE else 0)
+
+
+def test_a_4d_mask_and_an_unknown_argument_run_the_stock_code():
+    options, mask = (
+        {"num_hidden_layers": 3, "layer_types": [SLIDING] * 3},
+        torch.randn(2, 1, 21, 21),
+    )
+    assert_same(patch(build(**options))(IDS, mask).logits, build(**options)(IDS, mask).logits)
+    with sparse_calls() as calls, pytest.warns(UserWarning, match="does not know novelty"):
+        patched()(IDS, novelty=1)
+    assert not calls
+
+
+def test_gradients_are_stocks():
+    gradients = []
+    for model in (patch(build()), build()):
+        weight = model.model.layers[1].self_attn.kv_proj.weight.requires_grad_()
+        cache, mask = DynamicCache(config=model.config), left_padding([42, 30])
+        with torch.no_grad():
+            model(IDS, mask[:, :21], cache=cache)
+        model(IDS, mask, cache=cache, labels=IDS).loss.backward()
+        gradients.append(weight.grad)
+    assert gradients[0].any()
+    assert_same(*gradients)
+
+
+@pytest.mark.parametrize("where", ["q_b_proj", "compressor.indexer.scorer"])
+def test_a_hook_within_attention_takes_effect(where, monkeypatch):
+    monkeypatch.setattr(selection, "_TILE_TOKENS", 8)
+    models = patch(build()), build()
+    for model in models:
+        module = model.model.layers[1].self_attn.get_submodule(where)
+        module.register_forward_hook(lambda module, args, output: output.flip(1))
+    assert_same(*(model(IDS).logits for model in models))
+
+
+def test_another_librarys_forward_is_kept():
+    model = build()
+    attention = model.model.layers[1].self_attn
+    attention.forward = functools.partial(type(attention).forward, attention)
+    with pytest.warns(UserWarning, match=r"unfused.*layers\.1\.self_attn"):
+        patch(model)
+    assert_same(model(IDS).logits, stock()(IDS).logits)
+
+
+def test_copies_stay_patched_and_unpatch_undoes_it():
+    for twin in (copy.deepcopy(patched()), pickle.loads(pickle.dumps(patch(build())))):
+        with sparse_calls() as calls:
+            assert_same(twin(IDS).logits, stock()(IDS).logits)
+            assert unpatch(twin)(IDS).logits.equal(stock()(IDS).logits)
+        assert len(calls) == 3
+
+
+def test_bf16_is_as_near_to_fp32_as_stock_is():
+    def error(model):
+        return (model(tokens(8, 96)).logits - stock()(tokens(8, 96)).logits).norm(dim=-1).median()
+
+    assert error(patched(dtype=torch.bfloat16)) <= 1.1 * error(stock(torch.bfloat16))
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_with_a_draft(patch_first):
+    model = patch(build()) if patch_first else build()
+    draft = build_draft(model)
+    model = model if patch_first else patch(model)
+    options = {"attention_mask": left_padding([21, 6]), "max_new_tokens": 6}
+    actual = generate_speculative(model, draft, IDS, num_draft_tokens=2, **options)
+    assert actual.equal(stock().generate(IDS, **options))
+    inputs = IDS, torch.randn(2, 21, 4, 48), options["attention_mask"]
+    with sparse_calls() as calls:
+        assert_same(draft(*inputs).logits, build_draft(stock())(*inputs).logits)
+    assert len(calls) == 1
+
+
+def test_other_releases(monkeypatch):
+    from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
+
+    patched()  # so that our modules hold the honest function
+    model, honest = build(), modeling.apply_rotary_pos_emb
+    monkeypatch.setattr(versions, "_installed", lambda: "5.25.1")
+    with pytest.raises(RuntimeError, match=r"expected 5\.26 or later"):
+        patch(model)
+    monkeypatch.setattr(versions, "_installed", lambda: "6.0.0")
+    with (
+        mock.patch.object(
+            modeling, "apply_rotary_pos_emb", lambda x, c, s, **kw: honest(x, c, -s, **kw)
+        ),
+        pytest.raises(RuntimeError, match="DeepSeek-V4 attention does not match"),
+    ):
+        patch(model)
+    assert not any("forward" in vars(module) for module in model.modules())
+    patch(model)
