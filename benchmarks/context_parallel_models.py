@@ -1,4 +1,4 @@
-"""The random models that context_parallel.py measures."""
+"""The random models that context_parallel.py and deepseek_v4_patch.py measure."""
 
 from typing import Any
 
@@ -58,6 +58,11 @@ def qwen() -> Any:
 
 def deepseek_small() -> Any:
     return _deepseek(_DEEPSEEK_SMALL)
+
+
+def deepseek_narrow_indexer() -> Any:
+    narrow = {"compress_ratios": [4, 4], "index_n_heads": 2, "index_head_dim": 16}
+    return _deepseek(_DEEPSEEK_SMALL | narrow)
 
 
 def deepseek_wide() -> Any:

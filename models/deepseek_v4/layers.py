@@ -113,7 +113,8 @@ class SparseAttention(StandIn):
             return self.stock(*args, **kwargs | {"attention_mask": masks})
 
         rotation = kwargs["position_embeddings"][layer.rope_layer_type]
-        rows, mask = _extend_window(layer, hidden, rotation, cache), masks.get("compression")
+        rows = _extend_window(layer, hidden, rotation, cache)
+        mask: Any = masks.get("compression")
         streams = {
             name: extend_stream(name, module, hidden, mask, cache)
             for name, module in streams_of(layer).items()
