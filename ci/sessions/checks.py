@@ -23,13 +23,19 @@ _VERSION_SENSITIVE_TESTS = (
 )
 
 
+def _pytest(session: nox.Session, *arguments: str) -> None:
+    """On two workers, unless the arguments say otherwise. Threads that spin would starve them."""
+    workers = ("-n2", "--dist=loadfile")
+    session.run("pytest", *workers, *arguments, env={"GOMP_SPINCOUNT": "0"})
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests, on every instruction set that this machine has. Arguments go to pytest."""
     install_project(session, "test")
     # flash-linear-attention is only read as an independent reference, so it needs no GPU packages.
     session.install("--quiet", "--no-deps", "fla-core")
-    session.run("pytest", *session.posargs)
+    _pytest(session, *session.posargs)
 
 
 @nox.session
@@ -47,7 +53,7 @@ def oldest(session: nox.Session) -> None:
     session.env["UV_CONSTRAINT"] = constraints.as_uri()
     install_project(session, "test")
     session.log(f"testing on {' and '.join(pins)}")
-    session.run("pytest", "-q", *(session.posargs or _VERSION_SENSITIVE_TESTS))
+    _pytest(session, "-q", *(session.posargs or _VERSION_SENSITIVE_TESTS))
 
 
 @nox.session
