@@ -19,7 +19,9 @@ jobs:
       matrix:
         include:
           - session: sanitize
+          - session: oldest
           - session: avx512
+          - session: aarch64
           # These need 10 GiB of memory.
           - session: tests
             arguments: tests/ops --huge
@@ -35,6 +37,8 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+      - if: matrix.session == 'aarch64'
+        run: sudo apt-get update -qq && sudo apt-get install -qq qemu-user
       - run: |
           read -ra arguments <<< "$ARGUMENTS"
           ci/nox -s "$SESSION" -- "${arguments[@]}"
