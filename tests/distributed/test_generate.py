@@ -96,7 +96,8 @@ def test_ranks_would_drift_without_consensus(world):
 
 
 def calls_for(new_tokens):
-    return traffic(lambda: parallel().generate(tokens(2, 9), max_new_tokens=new_tokens))
+    model = parallel()
+    return traffic(lambda: model.generate(tokens(2, 9), max_new_tokens=new_tokens))
 
 
 def test_decode_sends_only_its_tokens_and_a_sign_of_life(world):
