@@ -30,7 +30,8 @@ enum pk_dtype {
   PK_FLOAT16 = 3,
   PK_INT32 = 4,
   PK_INT64 = 5,
-  PK_BOOL = 6
+  PK_BOOL = 6,
+  PK_UINT8 = 7 /* the bytes of a packed format */
 };
 
 /* A strided view of device memory. Strides count elements. All zeros is an absent tensor. */

@@ -27,6 +27,7 @@ DTYPE_CODES = {
     torch.int32: 4,
     torch.int64: 5,
     torch.bool: 6,
+    torch.uint8: 7,
 }
 
 

@@ -63,10 +63,11 @@ inline void require_workspace(const pk_context& context, int64_t bytes) {
 
 inline bool present(const pk_tensor& tensor) { return tensor.dtype != PK_ABSENT; }
 
-enum class Kind { kFloat, kIndex, kFlag };
+enum class Kind { kFloat, kIndex, kFlag, kBytes };
 
 inline bool is_kind(int64_t dtype, Kind kind) {
   if (kind == Kind::kFloat) return dtype >= PK_FLOAT32 && dtype <= PK_FLOAT16;
+  if (kind == Kind::kBytes) return dtype == PK_UINT8;
   return dtype == PK_INT32 || dtype == PK_INT64 || (kind == Kind::kFlag && dtype == PK_BOOL);
 }
 

@@ -152,7 +152,7 @@ def test_every_operator_has_cases_a_headline_and_a_tiny_call():
         assert sorted(shapes.SHAPES[n].kind.operator for n in shapes.names_for(use)) == operators
 
 
-CPU_ONLY = {"norm", "linear", "sparse", "topk"}
+CPU_ONLY = {"packed", "collapse", "expand", "rope", "pool", "norm", "linear", "sparse", "topk"}
 
 
 @pytest.mark.parametrize(

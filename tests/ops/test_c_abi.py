@@ -12,10 +12,14 @@ from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native as conv
 from prefillkit.ops.gated_delta import native as delta
 from prefillkit.ops.gated_norm import native as norm
+from prefillkit.ops.hyper_connection import native as hyper
 from prefillkit.ops.index_topk import native as topk
+from prefillkit.ops.norm_rope import native as rope
+from prefillkit.ops.packed_linear import native as packed
 from prefillkit.ops.runtime import abi
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.softmax_pool import native as pool
 from prefillkit.ops.sparse_attention import native as sparse
 from prefillkit.ops.transpose_quant import native as quant
 from prefillkit.ops.widening_linear import native as linear
@@ -24,6 +28,7 @@ from tests.ops.inputs import chunk_call, conv_call, quant_call, update_call
 INCLUDE = Path(ops.__file__).parent
 HEADERS = sorted(INCLUDE.glob("*/*abi.h"))
 ENTRIES = (conv.ENTRY, delta.CHUNK, norm.ENTRY, quant.ENTRY, sparse.ENTRY, topk.ENTRY, linear.ENTRY)
+ENTRIES += (hyper.COLLAPSE, hyper.EXPAND, rope.ENTRY, packed.ENTRY, pool.ENTRY)
 STRUCTS = {"pk_tensor": abi.TensorView, "pk_context": abi.Context}
 STRUCTS |= {entry.struct.__name__: entry.struct for entry in ENTRIES}
 C_TYPES = {ctypes.c_int64: "int64_t", ctypes.c_double: "double", abi.TensorView: "pk_tensor"}

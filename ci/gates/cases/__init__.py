@@ -4,7 +4,11 @@ from . import (
     conv1d_qkv,
     gated_delta,
     gated_norm,
+    hyper_connection,
     index_topk,
+    norm_rope,
+    packed_linear,
+    softmax_pool,
     sparse_attention,
     transpose_quant,
     widening_linear,
@@ -23,5 +27,9 @@ def all_cases() -> list[Case]:
         sparse_attention,
         index_topk,
         widening_linear,
+        packed_linear,
+        hyper_connection,
+        norm_rope,
+        softmax_pool,
     )
     return [case for operator in operators for case in operator.cases()]

@@ -7,11 +7,8 @@ import torch
 
 from prefillkit.ops.widening_linear import reference, widening_linear
 
-from . import case
-from .case import BF16, DTYPE_NAMES, Case, Feature, Trial, placed
-
-#: The error of a sum in fp32, over the sum of its terms' magnitudes.
-_SUM = 2**-20
+from .case import BF16, DTYPE_NAMES, Case, Trial, placed
+from .summed import SUM, cpu_case, error
 
 
 @dataclass(frozen=True)
@@ -24,8 +21,8 @@ class Linear:
     layout: str = "dense"
 
     def named(self, name: str, *, large: bool = False) -> Case:
-        cost, needs = self.inputs * self.outputs, frozenset({Feature.CPU_ONLY})
-        return Case(f"linear/{name}", "widening_linear", cost, needs, self.build, large)
+        cost = self.inputs * self.outputs
+        return cpu_case(f"linear/{name}", "widening_linear", cost, self.build, large)
 
     def build(self) -> Trial:
         x, weight = (
@@ -34,14 +31,11 @@ class Linear:
         bias = (torch.randn(self.outputs) * self.bias).to(self.dtype)
         wide = [t.double() for t in (x, weight, bias)]
         exact, terms = (reference.widening_linear(*map(f, wide)) for f in (torch.clone, torch.abs))
-        number = torch.finfo(self.dtype)
-        allowed = number.eps / 2 * (exact.abs() + number.smallest_normal) + _SUM * terms
 
         def trial(device: torch.device) -> float:
             rows, matrix = (placed(t, device, self.layout) for t in (x, weight))
-            out = widening_linear(rows, matrix, bias.to(device) if self.bias else None).cpu()
-            case.require_like("out", out, exact.shape, self.dtype)
-            return case.worst((out - exact).abs() / allowed)
+            out = widening_linear(rows, matrix, bias.to(device) if self.bias else None)
+            return error("out", out, exact, SUM * terms, self.dtype)
 
         return trial
 

@@ -7,14 +7,21 @@ from typing import Any
 
 import torch
 
+from .deepseek_workloads import (
+    Collapse,
+    Expand,
+    Indexer,
+    NormRope,
+    PackedLinear,
+    Pool,
+    SparseAttention,
+)
 from .workloads import (
     Convolution,
     DeltaRule,
     DeltaUpdate,
-    Indexer,
     Norm,
     Quantisation,
-    SparseAttention,
     WideningLinear,
     Workload,
 )
@@ -109,6 +116,19 @@ SHAPES = {
     "topk/flash-32K": shape(_HEADLINE, Indexer, 32, 64, 8192, 512),
     "topk/pro-8K": shape(_TIMED, Indexer, 64, 64, 2048, 1024),
     "topk/tiny": shape(Use.TINY, Indexer, 1, 1, 4, 2, head_dim=16),
+    "packed/flash-fp4-1": shape(_HEADLINE, PackedLinear, 1, 4096, 2048, 4),
+    "packed/flash-fp8-1": shape(_TIMED, PackedLinear, 1, 4096, 2048, 8),
+    "packed/flash-fp4-48": shape(_TIMED, PackedLinear, 48, 2048, 4096, 4),
+    "packed/tiny": shape(Use.TINY, PackedLinear, 1, 32, 16, 4),
+    "collapse/flash": shape(_HEADLINE, Collapse, 256, 4096),
+    "collapse/tiny": shape(Use.TINY, Collapse, 1, 16),
+    "expand/flash": shape(_HEADLINE, Expand, 256, 4096),
+    "expand/tiny": shape(Use.TINY, Expand, 1, 16),
+    "rope/flash-queries": shape(_HEADLINE, NormRope, 256, 64, 512),
+    "rope/tiny": shape(Use.TINY, NormRope, 1, 1, 16),
+    "pool/flash-ratio4": shape(_HEADLINE, Pool, 512, 4, 512, parts=2),
+    "pool/flash-ratio128": shape(_TIMED, Pool, 32, 128, 512),
+    "pool/tiny": shape(Use.TINY, Pool, 1, 4, 16),
 }
 
 

@@ -51,12 +51,28 @@ class Workload(ABC):
     def limit(self) -> Limit: ...
 
 
-def _copy_limit(source: Tensor, factor: float = 1.0) -> Limit:
+class PrivateWorkload(Workload):
+    """An operator that only the models call. Its module holds it and its reference."""
+
+    first_floors = 2
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+        self.fused = getattr(import_module(self.module), self.operator)
+
+    def run(self) -> object:
+        return self.fused(*self.arguments)
+
+    def plain(self) -> object:
+        return getattr(import_module(f"{self.module}.reference"), self.operator)(*self.arguments)
+
+
+def copy_limit(source: Tensor, factor: float = 1.0) -> Limit:
     target = torch.empty_like(source)
     return Limit("copy", lambda: target.copy_(source), factor)
 
 
-def _matmul_limit(products: int, device: torch.device) -> Limit:
+def matmul_limit(products: int, device: torch.device) -> Limit:
     on_cpu = device.type == "cpu"
     size, dtype = (1024, torch.float32) if on_cpu else (8192, _BF16)
     a, b, product = torch.randn(3, size, size, dtype=dtype, device=device)
@@ -107,7 +123,7 @@ class Convolution(Workload):
         return ops.reference.causal_conv1d_qkv(self.x, self.weight, **self.options)
 
     def limit(self) -> Limit:
-        return _copy_limit(self.x)
+        return copy_limit(self.x)
 
 
 class DeltaRule(Workload):
@@ -149,7 +165,7 @@ class DeltaRule(Workload):
     def limit(self) -> Limit:
         # Reading the state by k and by q, and updating it: no algorithm multiplies less.
         v = self.tokens[2]
-        return _matmul_limit(3 * v.numel() * v.shape[-1], v.device)
+        return matmul_limit(3 * v.numel() * v.shape[-1], v.device)
 
 
 class DeltaUpdate(DeltaRule):
@@ -191,13 +207,13 @@ class Quantisation(Workload):
 
     def limit(self) -> Limit:
         # A copy moves 4 bytes an element. This moves 3, and a 4-byte scale for each 128.
-        return _copy_limit(self.x, (3 + 4 / 128) / 4)
+        return copy_limit(self.x, (3 + 4 / 128) / 4)
 
 
-class Norm(Workload):
+class Norm(PrivateWorkload):
     """An RMSNorm, a SiLU gate or both, as `patch` fuses them."""
 
-    operator, module, first_floors = "gated_norm", "prefillkit.ops.gated_norm", 2
+    operator, module = "gated_norm", "prefillkit.ops.gated_norm"
 
     def __init__(
         self,
@@ -208,116 +224,23 @@ class Norm(Workload):
         normalises: bool = True,
         gates: bool = True,
     ) -> None:
-        self.x = torch.randn(rows, width, dtype=_BF16, device=device)
-        self.weight = torch.randn_like(self.x[0]) if normalises else None
-        self.gate = torch.randn_like(self.x) if gates else None
-        self.fused = import_module(self.module).gated_norm
-
-    def run(self) -> object:
-        return self.fused(self.x, self.weight, self.gate, 1e-6, 1.0)
-
-    def plain(self) -> object:
-        reference = import_module(f"{self.module}.reference")
-        return reference.gated_norm(self.x, self.weight, self.gate, 1e-6, 1.0)
+        x = torch.randn(rows, width, dtype=_BF16, device=device)
+        weight = torch.randn_like(x[0]) if normalises else None
+        super().__init__(x, weight, torch.randn_like(x) if gates else None, 1e-6, 1.0)
 
     def limit(self) -> Limit:
+        x, _, gate, *_ = self.arguments
         # A copy moves two tensors, and a gate is a third.
-        return _copy_limit(self.x, 1.0 if self.gate is None else 1.5)
+        return copy_limit(x, 1.0 if gate is None else 1.5)
 
 
-class WideningLinear(Workload):
-    operator, module, first_floors = "widening_linear", "prefillkit.ops.widening_linear", 2
+class WideningLinear(PrivateWorkload):
+    operator, module = "widening_linear", "prefillkit.ops.widening_linear"
 
     def __init__(self, tokens: int, inputs: int, outputs: int, device: torch.device) -> None:
-        self.x = torch.randn(tokens, inputs, dtype=_BF16, device=device)
-        self.weight = torch.randn(outputs, inputs, dtype=_BF16, device=device)
-        self.fused = import_module(self.module).widening_linear
-
-    def run(self) -> object:
-        return self.fused(self.x, self.weight, None)
-
-    def plain(self) -> object:
-        return import_module(f"{self.module}.reference").widening_linear(self.x, self.weight, None)
+        x, weight = (torch.randn(n, inputs, dtype=_BF16, device=device) for n in (tokens, outputs))
+        super().__init__(x, weight, None)
 
     def limit(self) -> Limit:
-        return _matmul_limit(len(self.x) * self.weight.numel(), self.x.device)
-
-
-def _ranges(starts: Tensor | int, ends: Tensor) -> Tensor:
-    return torch.stack([torch.zeros_like(ends) + starts, ends], dim=1)
-
-
-class SparseAttention(Workload):
-    """Queries at the end of a prompt, with `entries` behind them. They choose some, or see all."""
-
-    operator, first_floors = "sparse_attention", 2
-
-    def __init__(
-        self,
-        queries: int,
-        heads: int,
-        entries: int,
-        chosen: int | None,
-        device: torch.device,
-        *,
-        head_dim: int = 512,
-        window: int = 128,
-    ) -> None:
-        places = torch.arange(queries, dtype=torch.int32, device=device)
-        self.call: dict[str, Any] = {
-            "q": torch.randn(queries, heads, head_dim, dtype=_BF16, device=device),
-            "kv": torch.randn(queries + window, head_dim, dtype=_BF16, device=device),
-            "window": _ranges(places, places + window),
-            "sinks": torch.randn(heads, device=device),
-            "entries": torch.randn(entries, head_dim, dtype=_BF16, device=device),
-        }
-        if chosen is None:
-            self.call["entry_range"] = _ranges(0, torch.full_like(places, entries))
-        else:
-            best = torch.rand(queries, entries, device=device).topk(chosen).indices
-            self.call["indices"] = best.sort().values.int()
-        self.rows = window + (chosen or entries)
-
-    def run(self) -> Tensor:
-        return ops.sparse_attention(**self.call)
-
-    def plain(self) -> Tensor:
-        return ops.reference.sparse_attention(**self.call)
-
-    def limit(self) -> Limit:
-        return _matmul_limit(2 * self.rows * self.call["q"].numel(), self.call["q"].device)
-
-
-class Indexer(Workload):
-    """Queries at the end of a prompt, four to each of the last keys."""
-
-    operator, first_floors = "index_topk", 2
-
-    def __init__(
-        self,
-        queries: int,
-        heads: int,
-        keys: int,
-        k: int,
-        device: torch.device,
-        *,
-        head_dim: int = HEAD_DIM,
-    ) -> None:
-        ends = keys - torch.arange(queries, dtype=torch.int32, device=device).flip(0) // 4
-        self.call: dict[str, Any] = {
-            "q": torch.randn(queries, heads, head_dim, dtype=_BF16, device=device),
-            "keys": torch.randn(keys, head_dim, dtype=_BF16, device=device),
-            "weights": torch.randn(queries, heads, device=device),
-            "key_range": _ranges(0, ends),
-            "k": k,
-        }
-        self.products = int(ends.sum()) * heads * head_dim
-
-    def run(self) -> Tensor:
-        return ops.index_topk(**self.call)
-
-    def plain(self) -> Tensor:
-        return ops.reference.index_topk(**self.call)
-
-    def limit(self) -> Limit:
-        return _matmul_limit(self.products, self.call["q"].device)
+        x, weight, _ = self.arguments
+        return matmul_limit(len(x) * weight.numel(), x.device)

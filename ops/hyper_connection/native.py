@@ -1,0 +1,58 @@
+"""The hyper-connections' registered operators, and their calls into the CPU library."""
+
+import torch
+from torch import Tensor
+
+from ..runtime.entry_point import EntryPoint
+from ..runtime.registration import register
+from ..runtime.selection import backend_for
+
+COLLAPSE = EntryPoint("pk_private_hyper_collapse", __file__)
+EXPAND = EntryPoint("pk_private_hyper_expand", __file__)
+
+
+def _allocate_collapsed(streams: Tensor, projection: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, count, width = streams.shape
+    mixing = streams.new_empty(tokens, max(len(projection) - count, 0), dtype=torch.float32)
+    return streams.new_empty(tokens, width), mixing
+
+
+def _collapse(
+    streams: Tensor,
+    projection: Tensor,
+    base: Tensor,
+    scale: Tensor,
+    iterations: int,
+    norm_eps: float,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    out, mixing = _allocate_collapsed(streams, projection)
+    COLLAPSE(
+        backend_for(out.device),
+        out.device,
+        streams=streams,
+        projection=projection,
+        base=base,
+        scale=scale,
+        out=out,
+        mixing=mixing if mixing.shape[1] else None,
+        iterations=iterations,
+        norm_eps=norm_eps,
+        eps=eps,
+    )
+    return out, mixing
+
+
+def _allocate_expanded(streams: Tensor) -> Tensor:
+    return streams.new_empty(streams.shape)
+
+
+def _expand(streams: Tensor, update: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    out = _allocate_expanded(streams)
+    tensors = {"streams": streams, "update": update, "post": post, "comb": comb, "out": out}
+    EXPAND(backend_for(out.device), out.device, **tensors)
+    return out
+
+
+hyper_collapse = register("_hyper_collapse", _collapse, _allocate_collapsed)
+hyper_expand = register("_hyper_expand", _expand, _allocate_expanded)

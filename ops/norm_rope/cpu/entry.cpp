@@ -1,0 +1,7 @@
+// The norm with rope's entry points on the CPU.
+#include "../../runtime/cpu/call.h"
+#include "../validate.h"
+
+PK_CPU_KERNELS(kNormRope, pk_norm_rope_args)
+PK_ENTRY_POINTS(pk_private_norm_rope, pk_norm_rope_args,
+                pk::cpu::Call(pk::cpu::kNormRope, pk::validated(args), context))

@@ -1,0 +1,25 @@
+"""The registered operator of the norm with rope, and its call into the CPU library."""
+
+from torch import Tensor
+
+from ..runtime.entry_point import EntryPoint
+from ..runtime.registration import register
+from ..runtime.selection import backend_for
+
+ENTRY = EntryPoint("pk_private_norm_rope", __file__)
+
+
+def _allocate(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _kernel(
+    x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float | None
+) -> Tensor:
+    out = _allocate(x)
+    tensors = {"x": x, "weight": weight, "cos": cos, "sin": sin, "out": out}
+    ENTRY(backend_for(x.device), x.device, normalises=eps is not None, eps=eps, **tensors)
+    return out
+
+
+norm_rope = register("_norm_rope", _kernel, _allocate)

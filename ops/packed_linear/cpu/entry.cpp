@@ -1,0 +1,7 @@
+// The packed Linear's entry points on the CPU.
+#include "../../runtime/cpu/call.h"
+#include "../validate.h"
+
+PK_CPU_KERNELS(kPackedLinear, pk_packed_linear_args)
+PK_ENTRY_POINTS(pk_private_packed_linear, pk_packed_linear_args,
+                pk::cpu::Call(pk::cpu::kPackedLinear, pk::validated(args), context))

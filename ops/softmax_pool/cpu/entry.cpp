@@ -1,0 +1,7 @@
+// The softmax pooling's entry points on the CPU.
+#include "../../runtime/cpu/call.h"
+#include "../validate.h"
+
+PK_CPU_KERNELS(kSoftmaxPool, pk_softmax_pool_args)
+PK_ENTRY_POINTS(pk_private_softmax_pool, pk_softmax_pool_args,
+                pk::cpu::Call(pk::cpu::kSoftmaxPool, pk::validated(args), context))
