@@ -41,6 +41,8 @@ class _Widening(TorchFunctionMode):
             return fastest_linear(*args, **given)
         if func is torch.matmul and not given and is_slow(*args) and _has_rows(args[0]):
             return (args[0].float() @ args[1].float()).to(args[0].dtype)
+        if func is torch.bmm and not given and is_slow(*args) and len(args[0]) == len(args[1]) > 0:
+            return torch.stack([fastest_linear(x, w.T) for x, w in zip(*args, strict=True)])
         if func is torch._grouped_mm and list(given) == ["offs"] and _is_grouped(*args):
             return _grouped_matmul(args[0], args[1], given["offs"])
         return func(*args, **(kwargs or {}))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module
 
-from ..ops.runtime.checks import in_forward_mode
+from ..ops.runtime.checks import FLOATS, in_forward_mode
 
 #: The attribute under which a module keeps its stand-in, whatever later happens to `forward`.
 _OWN = "_prefillkit_forward"
@@ -144,6 +144,33 @@ def is_plain_cpu_tensor(tensor: Tensor) -> bool:
     # Quantised and sharded tensors are subclasses, with kernels of their own.
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return plain and tensor.is_cpu and not tensor.is_nested
+
+
+def suit_cpu_kernels(*tensors: Tensor) -> bool:
+    # The compiler fuses plain torch itself, and with its neighbours.
+    return (
+        not torch.compiler.is_compiling()
+        and all(is_plain_cpu_tensor(t) and t.dtype in FLOATS for t in tensors)
+        and not needs_gradients(*tensors)
+    )
+
+
+def can_skip(layer: nn.Module, class_name: str) -> bool:
+    """Whether a kernel may do this module's work without calling it, and nobody would miss that."""
+    return (
+        type(layer).__name__ == class_name
+        # accelerate's wrapper brings in offloaded weights when the module is called.
+        and forward_attribute(layer) == "forward"
+        and is_stock(layer)
+        and not is_hooked(layer)
+    )
+
+
+def is_stock(layer: nn.Module, forward: Any = None) -> bool:
+    """Whether the module's forward is transformers' or torch's own, or `patch`'s in its place."""
+    forward = forward or vars(layer).get(forward_attribute(layer))
+    forward = forward.previous if isinstance(forward, StandIn) else forward
+    return StandIn(layer, forward).replaced is not None
 
 
 def _is_bound(forward: object, layer: nn.Module) -> bool:

@@ -10,10 +10,11 @@ from transformers import Cache, DynamicCache
 
 from ...models.caches import CACHE_KEYWORD
 from ...models.checks import check_token_ids
+from ...models.stand_in import is_stock
 from ...ops.runtime.checks import in_forward_mode
 from .entry import KEPT_ROWS, Entry, cache_in, tokens_in
 from .family import PACKED, Parallelism, Prefill, replaced_forwards
-from .obstacles import foreign_changes, is_stock, name_in
+from .obstacles import foreign_changes, name_in
 from .segments import Segments
 from .tensor_parallel import Sharder
 

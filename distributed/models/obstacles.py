@@ -8,16 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from ...models.stand_in import StandIn, forward_attribute
+from ...models.stand_in import is_stock
 from ...models.wrappers import is_in_layers
 from .comparison import describe
-
-
-def is_stock(module: nn.Module, forward: Any = None) -> bool:
-    """Whether the module's forward is transformers' or torch's own, or `patch`'s in its place."""
-    forward = forward or vars(module).get(forward_attribute(module))
-    forward = forward.previous if isinstance(forward, StandIn) else forward
-    return StandIn(module, forward).replaced is not None
 
 
 def name_in(model: nn.Module, module: nn.Module) -> str:

@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
 from ... import ops
 from . import selection
-from .streams import Rotation
+from .norms import Rotation, normalise, rotate
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def attend(
 ) -> Tensor:
     """The input of `o_b_proj`. With no queries it still calls `choose`, which may exchange."""
     (batch, length, _), config = hidden.shape, attention.config
-    latent = attention.q_a_norm(attention.q_a_proj(hidden)) if length else hidden
+    latent = normalise(attention.q_a_norm, attention.q_a_proj(hidden)) if length else hidden
     shared, per_query = _window(view, length, attention.sliding_window)
     if view.streams:
         shared["entries"] = view.streams["compressor"].flatten(0, 1)
@@ -52,7 +51,7 @@ def attend(
     for tile in selection.tiles(batch, length):
         cos, sin = (part[:, tile] for part in rotation)
         queries = attention.q_b_proj(latent[:, tile]).unflatten(-1, (-1, attention.head_dim))
-        queries = _rotate_(attention.q_b_norm(queries), cos, sin)
+        queries = rotate(queries, (cos, sin), attention.q_b_norm)
         # Under autocast, the cache may be wider than the queries.
         shared = {n: t.to(queries.dtype) if t.is_floating_point() else t for n, t in shared.items()}
         tables = {name: table[:, tile].flatten(0, 1) for name, table in per_query.items()}
@@ -101,5 +100,5 @@ def _entries(
 def _rotate_(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """In place, since rope covers only the last eighth of a head."""
     turned = heads[..., heads.shape[-1] - cos.shape[-1] :]
-    turned.copy_(apply_rotary_pos_emb(turned, cos, sin, unsqueeze_dim=2))
+    turned.copy_(rotate(turned, (cos, sin)))
     return heads

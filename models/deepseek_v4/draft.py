@@ -23,7 +23,7 @@ from ..versions import check_transformers_version
 from ..wrappers import inside_peft, is_in_layers, refuse_sharded
 from . import OLDEST_TRANSFORMERS
 from .checkpoint import read_mtp_weights
-from .layers import SparseAttention, sparse_masks
+from .layers import FusedLayer, SparseAttention, sparse_masks
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -67,6 +67,7 @@ class Draft(nn.Module):
             self._load(_weights)
         self.eval().requires_grad_(False)
         # It runs the stock code unless the target is patched at the time.
+        FusedLayer.install(self.layers[0])
         SparseAttention.install(self.layers[0].get_submodule("self_attn"))
 
     @classmethod

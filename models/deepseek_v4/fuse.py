@@ -10,10 +10,25 @@ from torch import nn
 
 from ..linear import reroute_linears
 from ..matmuls import Fp32Matmuls
+from ..stand_in import StandIn
 from ..tiny import shrink, small_session
 from ..versions import check_on_untested_release
 from . import TINY_SETTINGS, is_decoder
-from .layers import SparseAttention, SparseDecoder
+from .connections import FusedHead
+from .layers import FusedLayer, SparseAttention, SparseDecoder
+
+_STAND_INS = {
+    "DeepseekV4Model": SparseDecoder,
+    "DeepseekV4DecoderLayer": FusedLayer,
+    "DeepseekV4Attention": SparseAttention,
+}
+_CPU_STAND_INS: dict[str, type[StandIn]] = {
+    "DeepseekV4HyperHead": FusedHead,
+    "DeepseekV4Experts": Fp32Matmuls,
+    "DeepseekV4TopKRouter": Fp32Matmuls,
+    "DeepseekV4HashRouter": Fp32Matmuls,
+    "DeepseekV4GroupedLinear": Fp32Matmuls,
+}
 
 
 def fuse(model: nn.Module) -> None:
@@ -32,13 +47,10 @@ def _install(model: nn.Module) -> list[str]:
     kept = []
     for name, module in model.named_modules():
         kind = type(module).__name__
-        if is_decoder(module) or kind == "DeepseekV4Attention":
-            if not (SparseDecoder if is_decoder(module) else SparseAttention).install(module):
-                kept.append(name or kind)
-        elif kind in ("DeepseekV4Experts", "DeepseekV4TopKRouter") and all(
-            parameter.is_cpu for parameter in module.parameters()
-        ):
-            Fp32Matmuls.install(module)
+        if kind in _STAND_INS and not _STAND_INS[kind].install(module):
+            kept.append(name or kind)
+        elif kind in _CPU_STAND_INS and all(weight.is_cpu for weight in module.parameters()):
+            _CPU_STAND_INS[kind].install(module)
     reroute_linears(model)
     return kept
 

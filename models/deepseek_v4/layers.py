@@ -1,7 +1,7 @@
-"""The stand-ins that `patch` gives DeepSeek-V4: its attention's, and its decoder's.
+"""The stand-ins that `patch` gives DeepSeek-V4: its decoder's, its layers' and their attention's.
 
 transformers' decoder makes a [tokens, tokens] mask. Ours passes down the padding in its place, and
-an attention layer that is given anything else runs the stock code.
+a layer that is given anything else runs the stock code.
 """
 
 import warnings
@@ -14,11 +14,14 @@ from transformers.masking_utils import create_compression_mask, create_sliding_w
 
 from ...ops.runtime.checks import in_forward_mode
 from ..arguments import DECODER_KEYWORDS, INERT_IN_DECODERS, Arguments
-from ..stand_in import StandIn, forward_attribute, is_hooked, needs_gradients
+from ..stand_in import StandIn, forward_attribute, is_hooked, is_stock, needs_gradients
 from .attention import View, attend, skipped_modules
+from .chunks import chunk_size, run_in_chunks
+from .connections import run_layer
+from .request import CACHE_NAMES, Request
 from .streams import extend_stream, kv_rows, streams_of
 
-ARGUMENTS = Arguments((*DECODER_KEYWORDS, "cache", "past_key_values"), inert=INERT_IN_DECODERS)
+ARGUMENTS = Arguments((*DECODER_KEYWORDS, *CACHE_NAMES), inert=INERT_IN_DECODERS)
 _POSITIONAL = ("input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache")
 #: Among a layer's masks: [B, cached + new] bool, or None if nothing is padding.
 _PADDING = "prefillkit_padding"
@@ -35,22 +38,21 @@ class SparseDecoder(StandIn):
         if unknown := ", ".join(ARGUMENTS.for_stock(given)):
             message = f"prefillkit does not know {unknown}, so the slower stock attention runs"
             warnings.warn(message, stacklevel=1)
-        elif (masks := self._masks(given)) is not None:
+        elif (masks := self._masks(request := Request(self.layer.config, given))) is not None:
+            if size := chunk_size(self.layer, request):
+                return run_in_chunks(request, size, self._run_chunk)
             return self.stock(**given | {"attention_mask": masks})
         return self.stock(*args, **kwargs)
 
-    def _masks(self, given: dict[str, Any]) -> dict[str, Tensor | None] | None:
-        def first(*names: str) -> Any:
-            return next((given[name] for name in names if given.get(name) is not None), None)
+    def _run_chunk(self, given: dict[str, Any]) -> Any:
+        masks = self._masks(Request(self.layer.config, given))
+        return self.stock(**given | {"attention_mask": masks})
 
-        def option(name: str, default: bool) -> Any:
-            return getattr(config, name, default) if given.get(name) is None else given[name]
-
-        config, padding = self.layer.config, given.get("attention_mask")
-        tokens, cache = first("inputs_embeds", "input_ids"), first("cache", "past_key_values")
-        if option("output_attentions", False) or not option("is_causal", True):
+    def _masks(self, request: Request) -> dict[str, Tensor | None] | None:
+        if request.option("output_attentions") or not request.option("is_causal", True):
             return None
-        positions, is_uncached = given.get("position_ids"), not option("use_cache", False)
+        padding, positions = request.given.get("attention_mask"), request.given.get("position_ids")
+        tokens, cache, is_uncached = request.tokens, request.cache, not request.option("use_cache")
         # Here transformers starts a new sequence at each jump.
         may_be_packed = padding is None and cache is None and (is_uncached or self.layer.training)
         if may_be_packed and isinstance(positions, Tensor) and (positions.diff() != 1).any():
@@ -89,20 +91,29 @@ def _is_sparse(layer: nn.Module) -> bool:
 def _takes_padding(layer: Any) -> bool:
     """Whether nothing else reads the masks on their way. A hook sees them only among keywords."""
     hooks = (m._forward_pre_hooks_with_kwargs for m in (layer, layer.self_attn))
-    return _is_sparse(layer.self_attn) and _is_stock(layer) and not any(hooks)
+    return _is_sparse(layer.self_attn) and is_stock(layer) and not any(hooks)
 
 
-def _is_stock(module: nn.Module) -> bool:
-    return StandIn(module, vars(module).get(forward_attribute(module))).replaced is not None
+def _has_padding(masks: object) -> bool:
+    return isinstance(masks, dict) and _PADDING in masks
+
+
+class FusedLayer(StandIn):
+    """Stands in for the forward of a DeepseekV4DecoderLayer, whose decoder vets the keywords."""
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or not _has_padding(kwargs.get("attention_mask")):
+            return self.stock(*args, **kwargs)
+        return run_layer(self.layer, *args, **kwargs)
 
 
 class SparseAttention(StandIn):
     """Stands in for the forward of a DeepseekV4Attention. The decoder has vetted its keywords."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        layer, masks = self.layer, kwargs.get("attention_mask")
-        if not isinstance(masks, dict) or _PADDING not in masks:
+        if not _has_padding(kwargs.get("attention_mask")):
             return self.stock(*args, **kwargs)
+        layer, masks = self.layer, kwargs["attention_mask"]
         hidden, cache, valid = kwargs["hidden_states"], kwargs.get("cache"), masks[_PADDING]
         if _needs_stock(layer, hidden, cache):
             index = layer.layer_idx
@@ -141,7 +152,7 @@ def _needs_stock(layer: Any, hidden: Tensor, cache: Any) -> bool:
     if any(is_hooked(m) for m in layer.modules() if m is not layer and m is not layer.o_b_proj):
         return True
     # accelerate's wrapper brings in offloaded weights when the module is called.
-    if any(forward_attribute(m) != "forward" or not _is_stock(m) for m in skipped_modules(layer)):
+    if any(forward_attribute(m) != "forward" or not is_stock(m) for m in skipped_modules(layer)):
         return True
     if layer.training and layer.attention_dropout:
         return True

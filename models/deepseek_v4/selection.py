@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
 from ... import ops
 from ...ops.runtime.checks import FLOATS
-from .streams import Rotation
+from .norms import Rotation, rotate
 
 # At V4-Flash's widths, the queries of this many tokens take 32 MiB in fp32.
 _TILE_TOKENS = 256
@@ -47,7 +46,7 @@ def choose(
     for tile in tiles(*finished.shape):
         queries = indexer.q_b_proj(latent[:, tile]).unflatten(-1, (-1, indexer.head_dim))
         cos, sin = (part[:, tile] for part in rotation)
-        queries = apply_rotary_pos_emb(queries, cos, sin, unsqueeze_dim=2)
+        queries = rotate(queries, (cos, sin))
         weights = scorer.weights_proj(hidden[:, tile]).float()
         weights = weights * (scorer.weights_scaling * scorer.softmax_scale)
         if has_kernels(queries):

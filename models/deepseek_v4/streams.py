@@ -4,13 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb, compress_kv
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
+    compress_kv,
+    prepare_compression_groups,
+)
 
-Rotation = tuple[Tensor, Tensor]
+from ...ops.softmax_pool import softmax_pool
+from ..stand_in import is_hooked, suit_cpu_kernels
+from .norms import Rotation, rotate
+
+_MOST_RATE = 4096
 
 
 def kv_rows(attention: Any, hidden: Tensor, rotation: Rotation) -> Tensor:
-    return _rotate(attention.kv_norm(attention.kv_proj(hidden)), rotation)
+    return _rotate(attention.kv_proj(hidden), rotation, attention.kv_norm)
 
 
 def streams_of(attention: Any) -> dict[str, Any]:
@@ -33,12 +40,17 @@ def compress(
     module: Any, raw: Tensor, counts: Tensor, tail: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The entries that `raw` adds to a stream, the new tail, and the groups before pooling."""
-    kv, gate = raw.chunk(2, dim=-1)
-    pooled, positions, tail, groups = compress_kv(
-        kv, gate, module.position_bias, counts, tail, overlap_of(module)
-    )
-    pooled = module.kv_norm(pooled)
-    return _rotate(pooled, module.rotary_emb(pooled, positions, "compress")), tail, groups
+    bias, rate, overlap = module.position_bias, module.compress_rate, overlap_of(module)
+    if suit_cpu_kernels(raw, bias, raw if tail is None else tail) and rate <= _MOST_RATE:
+        groups, tail = prepare_compression_groups(raw, counts, rate, overlap, tail)
+        before = counts[:, -(raw.shape[1] + 1), None] // rate
+        positions = (before + torch.arange(groups.shape[1])) * rate
+        pooled = softmax_pool(groups, bias, positions == 0)
+    else:
+        kv, gate = raw.chunk(2, dim=-1)
+        pooled, positions, tail, groups = compress_kv(kv, gate, bias, counts, tail, overlap)
+    rotation = module.rotary_emb(pooled, positions, "compress")
+    return _rotate(pooled, rotation, module.kv_norm), tail, groups
 
 
 def extend_stream(name: str, module: Any, hidden: Tensor, mask: Tensor, cache: Any) -> Tensor:
@@ -59,5 +71,8 @@ def extend_stream(name: str, module: Any, hidden: Tensor, mask: Tensor, cache: A
     return entries
 
 
-def _rotate(rows: Tensor, rotation: Rotation) -> Tensor:
-    return apply_rotary_pos_emb(rows[:, None], *rotation)[:, 0]
+def _rotate(rows: Tensor, rotation: Rotation, norm: Any) -> Tensor:
+    # A hook on the norm must see the shape that transformers gives it.
+    if is_hooked(norm):
+        rows, norm = norm(rows), None
+    return rotate(rows[:, :, None], rotation, norm)[:, :, 0]

@@ -5,12 +5,10 @@ Each takes its tensors by position, as the models pass them. Any other call is t
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...ops.gated_norm import gated_norm
-from ...ops.runtime.checks import FLOATS
-from ..stand_in import StandIn, has_stock_forward, is_hooked, is_plain_cpu_tensor, needs_gradients
+from ..stand_in import StandIn, has_stock_forward, is_hooked, suit_cpu_kernels
 
 
 class FusedNorm(StandIn):
@@ -67,13 +65,8 @@ def _is_plain_silu(activation: nn.Module) -> bool:
 
 def _can_fuse(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
     """Anything unusual is left to the stock code, which also words the error if there is one."""
-    # The compiler fuses these itself, and with their neighbours.
-    if torch.compiler.is_compiling():
-        return False
-    tensors = [t for t in (x, weight, gate) if t is not None]
     return (
-        all(is_plain_cpu_tensor(t) and t.dtype in FLOATS for t in tensors)
-        and not needs_gradients(*tensors)
+        suit_cpu_kernels(*(t for t in (x, weight, gate) if t is not None))
         and x.dim() > 0
         and x.numel() > 0
         and (weight is None or weight.shape == x.shape[-1:])

@@ -1,6 +1,7 @@
 """DeepSeek-V4: sliding, compressed-sparse and heavily compressed attention, and MTP."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from ....models.deepseek_v4 import TINY_SETTINGS
 from ....models.deepseek_v4.attention import skipped_modules
+from ....models.deepseek_v4.connections import FusedHead, run_layer
+from ....models.stand_in import can_skip, has_stand_in
 from ..family import Family, Forwards, Prefill
 from ..tensor_parallel import Sharder
 from .attention import SplitAttention
@@ -29,8 +32,13 @@ class DeepseekV4(Family):
 
     def mixers(self, decoder: Any, prefill: Prefill) -> Forwards:
         attention = SplitAttention(decoder, prefill)
-        modules = (layer.self_attn for layer in decoder.layers)
-        return {module: partial(attention.forward, module) for module in modules}
+        forwards: dict[nn.Module, Callable[..., Any]] = {}
+        for layer in decoder.layers:
+            forwards[layer] = partial(run_layer, layer)
+            forwards[layer.self_attn] = partial(attention.forward, layer.self_attn)
+        if not has_stand_in(head := decoder.hc_head) and can_skip(head, "DeepseekV4HyperHead"):
+            forwards[head] = FusedHead(head, None)
+        return forwards
 
     def shard_weights(self, model: Any, sharder: Sharder) -> None:
         sharder.require_divisible(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ....models.deepseek_v4 import selection
 from ....models.deepseek_v4.attention import View, attend
-from ....models.deepseek_v4.streams import Rotation
+from ....models.deepseek_v4.norms import Rotation
 from ...collectives import all_gather
 from ..family import Prefill
 from .exchange import CacheWriter

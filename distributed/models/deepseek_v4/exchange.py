@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers.cache_utils import StaticSlidingWindowLayer
 from transformers.masking_utils import create_compression_mask
 
+from ....models.deepseek_v4.norms import Rotation
 from ....models.deepseek_v4.streams import (
-    Rotation,
     compress,
     extend_stream,
     kv_rows,

@@ -1,0 +1,64 @@
+"""A DeepSeek-V4 layer around its two blocks: the hyper-connections, fused on the CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops.hyper_connection import MOST_STREAMS, hyper_collapse, hyper_expand, reference
+from ..stand_in import StandIn, can_skip, needs_gradients, suit_cpu_kernels
+from .norms import UNWEIGHTED, normalise
+
+
+def run_layer(layer: Any, streams: Tensor, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
+    """The forward of a DeepseekV4DecoderLayer. The keywords are its attention's."""
+    if not _suits(streams) or (torch.is_grad_enabled() and needs_gradients(*layer.parameters())):
+        return type(layer).forward(layer, streams, input_ids, **kwargs)
+    post, comb, hidden = _collapse(layer.attn_hc, streams)
+    hidden = normalise(layer.input_layernorm, hidden)
+    streams = _expand(streams, layer.self_attn(hidden_states=hidden, **kwargs)[0], post, comb)
+    post, comb, hidden = _collapse(layer.ffn_hc, streams)
+    hidden = normalise(layer.post_attention_layernorm, hidden)
+    return _expand(streams, layer.mlp(hidden, input_ids=input_ids), post, comb)
+
+
+class FusedHead(StandIn):
+    """Stands in for the forward of a DeepseekV4HyperHead."""
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        head, norm = self.layer, self.layer.input_norm
+        weights = head.hc_fn, head.hc_base, head.hc_scale
+        usual = not kwargs and len(args) == 1 and can_skip(norm, UNWEIGHTED)
+        if not usual or not _suits(args[0], *weights) or args[0].shape[2] != head.hc_mult:
+            return self.stock(*args, **kwargs)
+        out, _ = hyper_collapse(args[0].flatten(0, 1), *weights, 0, norm.variance_epsilon, head.eps)
+        return torch.unflatten(out, 0, args[0].shape[:2])
+
+
+def _suits(streams: Tensor, *weights: Tensor) -> bool:
+    return (
+        suit_cpu_kernels(streams, *weights)
+        and streams.ndim == 4
+        and streams.shape[2] <= MOST_STREAMS
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def _collapse(connection: Any, streams: Tensor) -> tuple[Tensor, ...]:
+    if not can_skip(connection, "DeepseekV4HyperConnection"):
+        return tuple(connection(streams))
+    weights, norm = (connection.fn, connection.base, connection.scale), connection.input_norm
+    if not can_skip(norm, UNWEIGHTED) or not _suits(streams, *weights):
+        return tuple(connection(streams))
+    options = connection.hc_sinkhorn_iters, norm.variance_epsilon, connection.hc_eps
+    out, mixing = hyper_collapse(streams.flatten(0, 1), *weights, *options)
+    batch, length, count, width = streams.shape
+    mixing = mixing.view(batch, length, 1 + count, count)
+    return mixing[:, :, 0], mixing[:, :, 1:], out.view(batch, length, width)
+
+
+def _expand(streams: Tensor, update: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    # A hook or the cache may have brought in something that needs gradients.
+    tensors = streams, update, post, comb
+    expand = hyper_expand if suit_cpu_kernels(*tensors) else reference.hyper_expand
+    return expand(*(tensor.flatten(0, 1) for tensor in tensors)).view(streams.shape)

@@ -1,0 +1,36 @@
+"""DeepSeek-V4's RMSNorms and rope: one pass over memory on the CPU, or else the stock code."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
+
+from ...ops.gated_norm import gated_norm
+from ...ops.norm_rope import norm_rope
+from ..stand_in import can_skip, suit_cpu_kernels
+
+Rotation = tuple[Tensor, Tensor]
+
+WEIGHTED, UNWEIGHTED = "DeepseekV4RMSNorm", "DeepseekV4UnweightedRMSNorm"
+
+
+def normalise(norm: Any, x: Tensor) -> Tensor:
+    if can_skip(norm, WEIGHTED) and suit_cpu_kernels(x, norm.weight):
+        return gated_norm(x, norm.weight, None, norm.variance_epsilon, 0.0)
+    normed: Tensor = norm(x)
+    return normed
+
+
+def rotate(heads: Tensor, rotation: Rotation, norm: Any = None) -> Tensor:
+    """[B, S, H, D] heads, after the norm if there is one. The rotation is [B or 1, S, R] twice."""
+    weight, eps = None, None
+    if norm is not None:
+        weight = getattr(norm, "weight", None)
+        kind, tensors = (UNWEIGHTED, [heads]) if weight is None else (WEIGHTED, [heads, weight])
+        if not can_skip(norm, kind) or not suit_cpu_kernels(*tensors, *rotation):
+            return rotate(norm(heads), rotation)
+        eps = norm.variance_epsilon
+    elif not suit_cpu_kernels(heads, *rotation):
+        return apply_rotary_pos_emb(heads, *rotation, unsqueeze_dim=2)
+    cos, sin = (part.expand(*heads.shape[:2], part.shape[-1]).flatten(0, 1) for part in rotation)
+    return norm_rope(heads.flatten(0, 1), weight, cos, sin, eps).view(heads.shape)
