@@ -1,4 +1,4 @@
-"""The random models that context_parallel.py and deepseek_v4_patch.py measure."""
+"""The random models that context_parallel.py and the DeepSeek-V4 benchmarks measure."""
 
 from typing import Any
 
@@ -63,6 +63,12 @@ def deepseek_small() -> Any:
 def deepseek_narrow_indexer() -> Any:
     narrow = {"compress_ratios": [4, 4], "index_n_heads": 2, "index_head_dim": 16}
     return _deepseek(_DEEPSEEK_SMALL | narrow)
+
+
+def deepseek_flash(expert_width: int = 2048) -> Any:
+    """A layer of each ratio, at V4-Flash's widths, which are the defaults. It has 8 experts."""
+    experts = {"n_routed_experts": 8, "moe_intermediate_size": expert_width}
+    return _deepseek({"compress_ratios": [4, 128], **experts})
 
 
 def deepseek_wide() -> Any:

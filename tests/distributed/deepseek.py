@@ -1,6 +1,7 @@
 """A small DeepSeek-V4 with every kind of layer, and ways to compare two runs of it."""
 
 import functools
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -70,6 +71,12 @@ def randomize_constants(module):
 
 
 stock = functools.cache(build)
+
+
+def kernel_calls(work):
+    with torch.profiler.profile() as profile:
+        work()
+    return Counter(event.name.removeprefix("prefillkit::_") for event in profile.events())
 
 
 @functools.cache

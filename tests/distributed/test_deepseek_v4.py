@@ -9,12 +9,19 @@ import torch
 from transformers import DynamicCache
 
 import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
-from prefillkit import distributed, patch, unpatch
+from prefillkit import distributed, ops, patch, unpatch
 from prefillkit.distributed import parallelize
 from prefillkit.distributed.models.deepseek_v4 import exchange
 from prefillkit.models.deepseek_v4 import selection
 from tests.distributed import deepseek
-from tests.distributed.deepseek import cache_state, lower_row_ties, parallel, stock
+from tests.distributed.deepseek import (
+    cache_state,
+    kernel_calls,
+    lower_row_ties,
+    parallel,
+    parallel_pair,
+    stock,
+)
 from tests.distributed.serving import REQUESTS, Request, assert_same, left_padding, serve, tokens
 from tests.distributed.world import mesh, traffic
 
@@ -288,3 +295,29 @@ def patched_and_parallelized(order):
 )
 def test_with_patch_in_any_order(world, order, sparse_layers):
     assert world(4).run(patched_and_parallelized, order) == [sparse_layers] * 4
+
+
+def fused_calls():
+    model, draft = parallel_pair()
+    streams = torch.randn(1, 20, 4, 48)
+    runs = lambda: model(tokens(1, 20)), lambda: draft(tokens(1, 20), streams)
+    return [[kernel_calls(run)[n] for n in ("hyper_expand", "softmax_pool")] for run in runs]
+
+
+def test_a_split_prefill_and_its_draft_run_the_fused_kernels(world):
+    assert world(2).run(fused_calls) == [[[6, 3], [2, 0]]] * 2
+
+
+def scored_keys(split):
+    model = parallel(split=split)
+    with mock.patch.object(ops, "index_topk", wraps=ops.index_topk) as spy:
+        model(tokens(1, 400), logits_to_keep=1)
+    return sum(int(call.args[3].diff().sum()) for call in spy.call_args_list)
+
+
+@pytest.mark.parametrize(
+    ("split", "least", "most"), [("contiguous", 2.9, 3.1), ("zigzag", 1, 1.01)]
+)
+def test_zigzag_evens_out_the_indexers_work(world, split, least, most):
+    counts = world(2).run(scored_keys, split)
+    assert least <= max(counts) / min(counts) <= most

@@ -30,6 +30,13 @@ PK_INLINE F32 sigmoid(F32 x) {
   return (x < 0 ? small : splat(1)) / (1 + small);
 }
 
+// There are more rows under way than the hardware's prefetcher follows.
+PK_INLINE void stage(float* to, Row row, int depth) {
+  const int64_t bytes = depth * element_bytes(row.dtype);
+  read_row(to, row, depth);
+  prefetch(row.data + bytes, bytes);
+}
+
 class Collapse {
  public:
   Collapse(const pk_hyper_collapse_args& args, Arena& arena)
@@ -68,7 +75,7 @@ class Collapse {
             zero(b.staged[lane], round_up(depth, kLanes));
             continue;
           }
-          read_row(b.staged[lane], row_of(a_.streams, 2, first + lane, stream, at), depth);
+          stage(b.staged[lane], row_of(a_.streams, 2, first + lane, stream, at), depth);
         }
         squares += transpose(depth);
         for (int m = 0; m < logits_; m += kRows) add_tile(m, stream * width_ + at, depth);
@@ -97,7 +104,7 @@ class Collapse {
 
   PK_INLINE void add_tile(int first, int64_t column, int depth) {
     for (int r = 0; r < kRows; ++r) {
-      read_row(b_->staged[r], row_of(a_.projection, 1, min(first + r, logits_ - 1), column), depth);
+      stage(b_->staged[r], row_of(a_.projection, 1, min(first + r, logits_ - 1), column), depth);
     }
     Tile<kRows, 1> tile = {};
     tile.add_product<Fp32Words, kPitch, 1, kLanes>(b_->staged[0], b_->x[0], depth);

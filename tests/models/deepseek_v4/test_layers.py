@@ -17,9 +17,11 @@ from prefillkit.models import versions
 from prefillkit.models.deepseek_v4 import selection
 from tests.distributed.deepseek import (
     SLIDING,
+    SPARSE,
     build,
     build_draft,
     cache_state,
+    kernel_calls,
     lower_row_ties,
     stock,
 )
@@ -126,6 +128,69 @@ def test_a_hook_within_attention_takes_effect(where, monkeypatch):
         module = model.model.layers[1].self_attn.get_submodule(where)
         module.register_forward_hook(lambda module, args, output: output.flip(1))
     assert_same(*(model(IDS).logits for model in models))
+
+
+@pytest.mark.parametrize("how", ["hook", "forward"])
+@pytest.mark.parametrize(
+    "where",
+    [
+        *("layers.1.attn_hc.input_norm", "layers.1.ffn_hc", "layers.1.input_layernorm"),
+        *("layers.1.self_attn.q_a_norm", "layers.1.self_attn.compressor.kv_norm"),
+        *("layers.1.self_attn.q_b_norm", "layers.1.self_attn.kv_norm", "hc_head.input_norm"),
+    ],
+)
+def test_a_change_to_a_fused_module_takes_effect(where, how):
+    def changed(output):
+        return output.flip(-1) if torch.is_tensor(output) else tuple(map(changed, output))
+
+    models = patch(build()), build()
+    for model in models:
+        module = model.model.get_submodule(where)
+        if how == "hook":
+            module.register_forward_hook(lambda module, args, output: changed(output))
+        else:
+            module.forward = lambda x, forward=module.forward: changed(forward(x))
+    assert_same(*(model(IDS).logits for model in models))
+    assert (models[0](IDS).logits - stock()(IDS).logits).abs().max() > 0.01
+
+
+def test_prefill_and_decode_run_the_fused_kernels():
+    cache, names = (
+        DynamicCache(config=stock().config),
+        ("hyper_collapse", "hyper_expand", "softmax_pool"),
+    )
+    for ids in (IDS, IDS[:, :1]):
+        calls = kernel_calls(lambda ids=ids: patched()(ids, cache=cache))
+        assert [calls[name] for name in names] == [7, 6, 3]
+        assert calls["norm_rope"] == 13
+
+
+def test_at_flashs_indexer_only_near_ties_differ(monkeypatch):
+    """Stock must all but agree with each choice, and given that choice, with the logits."""
+    from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
+
+    options = {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 512, "head_dim": 256}
+    options |= {"num_hidden_layers": 1, "layer_types": [SPARSE], "mlp_layer_types": ["moe"]}
+    models, choices = (patch(build(**options)), build(**options)), []
+
+    def record(*arguments, index_topk=ops.index_topk):
+        choices.append(index_topk(*arguments))
+        return choices[-1]
+
+    def follow(scores, budget):
+        chosen, margin = choices.pop()[None].long(), 1e-5 * scores.nan_to_num(neginf=0).abs().max()
+        taken = torch.zeros_like(scores, dtype=torch.bool).scatter_(2, chosen, True)
+        assert (taken.sum(2) == budget).all()
+        least = scores.masked_fill(~taken, torch.inf).amin(2)
+        assert (scores.masked_fill(taken, -torch.inf).amax(2) <= least + margin).all()
+        return chosen
+
+    ids, cache = tokens(1, 2800), DynamicCache(config=models[0].config)
+    models[0](ids[:, :2600], cache=cache)
+    monkeypatch.setattr(ops, "index_topk", record)
+    monkeypatch.setattr(modeling, "select_topk_indices", follow)
+    assert_same(*(model(ids[:, 2600:], cache=copy.deepcopy(cache)).logits for model in models))
+    assert not choices
 
 
 def test_another_librarys_forward_is_kept():
