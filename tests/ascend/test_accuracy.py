@@ -58,6 +58,7 @@ def test_own_case(case, blocks):
         (Feature.FP32, "float32, expected bfloat16 or float16"),
         (Feature.ANY_HEAD_SIZE, "expected 128"),
         (Feature.FP8, "have no FP8"),
+        (Feature.SPARSE_ATTENTION, "lacks the operator"),
         (Feature.CPU_ONLY, "lacks the operator"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 from ci.emulators.cuda import A100, H100, L4, EmulatedGpu
 from ci.gates.accuracy import judge
 from ci.gates.cases import Feature, all_cases
-from ci.gates.cuda.cases import SPLIT, cuda_cases
+from ci.gates.cuda.cases import ATTENTION, SPLIT, cuda_cases
 from ci.gates.cuda.machine_code import kernel_name
 from tests.cuda.support import kernels_run, outcome, target_of
 
@@ -33,7 +33,7 @@ def test_case(build, case):
         gpu = EmulatedGpu(build, chip)
         result = judge(case, trial, target_of(gpu))
         if result.status == "refused":
-            assert "gated_delta" in case.operator and not gpu.launches
+            assert re.search("gated_delta|sparse_attention", case.operator) and not gpu.launches
             reason = (
                 "expected bfloat16 or float16" if Feature.FP32 in case.needs else "multiples of 8"
             )
@@ -41,6 +41,8 @@ def test_case(build, case):
             assert "/cuda/" not in case.name
         else:
             assert result.status == "passed", f"sm_{chip.architecture}: {result.detail}"
+        if (name := case.name.removeprefix("sparse/cuda/")) in ATTENTION:
+            assert kernels_run(gpu)[-1] == name.partition("-")[0]
         if not kernels_that_differ(build).intersection(kernels_run(gpu)):
             break
 

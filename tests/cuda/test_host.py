@@ -9,6 +9,7 @@ import torch
 from ci.emulators.cuda import H100, EmulatedGpu
 from ci.gates.cases.conv1d_qkv import Conv
 from ci.gates.cases.gated_delta import Delta
+from ci.gates.cases.sparse_attention import Attention
 from ci.gates.cases.transpose_quant import Quant
 from prefillkit.ops.runtime import cuda, plugins
 from prefillkit.ops.runtime.backend import Backend
@@ -19,6 +20,7 @@ OPERATORS = {
     "chunk": Delta((9,)),
     "update": Delta((1,), states="update"),
     "quant": Quant(),
+    "attention": Attention(1, chosen=250),
 }
 every_operator = pytest.mark.parametrize("spec", OPERATORS.values(), ids=OPERATORS)
 
@@ -69,6 +71,9 @@ def test_a_cuda_12_driver_serves_cu12_and_points_cu13_users_to_it(build):
         (Quant((128,) * 1537, 8), ["quantise"] * 2),
         (Quant(columns=7), ["quantise_any"]),
         (Quant((0, 0)), []),
+        (Attention(1), ["attend16"]),
+        (Attention(1, chosen=250), ["attend16", "merge"]),
+        (Attention(0), []),
     ],
 )
 def test_launches(gpu, spec, kernels):

@@ -11,6 +11,7 @@ from ci.emulators.cuda import H100, EmulatedGpu, Mode
 from ci.gates.cases.case import FP32
 from ci.gates.cases.conv1d_qkv import Conv
 from ci.gates.cases.gated_delta import Delta
+from ci.gates.cases.sparse_attention import Attention
 from prefillkit import ops
 from prefillkit.ops.runtime.selection import route_cpu_tensors
 from tests.cuda.support import kernels_run, outcome
@@ -22,7 +23,10 @@ garbage = st.one_of(
     st.integers(0, 100),
     st.sampled_from([700, 2**31 - 1, -(2**31), 2**32 + 1, 2**63 - 1, -(2**63)]),
 )
-INDEX_ARGUMENTS = ("cu_seqlens", "cache_indices", "state_indices", "num_accepted_tokens")
+INDEX_ARGUMENTS = (
+    *("cu_seqlens", "cache_indices", "state_indices", "num_accepted_tokens"),
+    *("window", "indices", "entry_range"),
+)
 VERIFY = Conv((4, 2, 3), columns=6, history="first", accepted=(1, 2, 3), states="all")
 WITH_INDICES = {
     "convolve": Conv((20, 1, 40)),
@@ -31,6 +35,8 @@ WITH_INDICES = {
     "scan": Delta((20, 1, 40), heads=1, value_size=16, states="pool"),
     "link": Delta((700, 700), heads=1, value_size=8, states="pool"),
     "update": Delta((2, 1), heads=1, states="update", slots=((0, 1), (2, 3)), accepted=(1, 2)),
+    "attend16": Attention(2, entries=12, chosen=9, hides=True),
+    "merge": Attention(1, selector="range", entries=240, hides=True),
 }
 
 
@@ -39,6 +45,9 @@ def prepared_call(spec):
     if isinstance(spec, Conv):
         x, weight, options = spec.draw()
         return lambda: ops.causal_conv1d_qkv(x, weight, **options), options
+    if isinstance(spec, Attention):
+        options = spec.draw()
+        return lambda: ops.sparse_attention(**options), options
     tokens, (states, options) = spec.draw_tokens(), spec.draw_states()
     return lambda: spec.call(ops, tokens, states, options), options
 

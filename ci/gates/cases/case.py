@@ -26,6 +26,7 @@ class Feature(Enum):
     FP32 = "fp32 activations"
     ANY_HEAD_SIZE = "head sizes other than 128"
     FP8 = "FP8"
+    SPARSE_ATTENTION = "sparse attention"
     CPU_ONLY = "an operator that only the CPU has"
 
 

@@ -38,7 +38,11 @@ class Attention:
     layout: str = "dense"
 
     def named(self, name: str, *, large: bool = False) -> Case:
-        cost, needs = self.queries * self.heads * self.size, frozenset({Feature.CPU_ONLY})
+        cost = self.queries * self.heads * self.size
+        needs = case.features(self.dtype, self.size) | {Feature.SPARSE_ATTENTION}
+        # Whichever backend has the operator must take these sizes.
+        if self.size % 8 == 0:
+            needs -= {Feature.ANY_HEAD_SIZE}
         return Case(f"sparse/{name}", "sparse_attention", cost, needs, self.build, large)
 
     def draw(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from ..cases import Case
 from ..cases.case import FP16, FP32
 from ..cases.conv1d_qkv import Conv
 from ..cases.gated_delta import Delta
+from ..cases.sparse_attention import Attention
 from ..cases.transpose_quant import Quant
 
 _LONG = Delta((900, 0, 33, 700), heads=1)
@@ -19,9 +20,27 @@ SPLIT = {
     "size-72-200": Delta((800,), 1, 1, 72, 200),
 }
 
+_PREFILL = Attention(76, 64, 512, window=12, chosen=20, hides=True)
+_STEP = Attention(3, 20, 512, window=70, chosen=300, hides=True)
+#: A name starts with the last kernel that runs, on a chip of 108 to 148 multiprocessors.
+ATTENTION = {
+    "attend64": _PREFILL,
+    "attend64-fp16": replace(_PREFILL, queries=38, heads=97, size=136, dtype=FP16, selector="none"),
+    "attend32": replace(_PREFILL, heads=32, selector="range", entries=30, layout="sliced"),
+    "attend32-fp16": replace(_PREFILL, heads=17, size=264, dtype=FP16, selector="none"),
+    "attend16": Attention(6, 8, 512, window=128, selector="range", entries=70),
+    "attend16-size-8": Attention(12, 1, 8),
+    "attend16-negative-scale": Attention(4, scale=-0.3, hides=True),
+    "merge": _STEP,
+    "merge-fp16-extreme-sinks": replace(_STEP, heads=4, size=72, dtype=FP16, sinks="extreme"),
+    "merge-huge-logits": replace(_STEP, heads=4, magnitude=1e4),
+    "merge-range": replace(_STEP, heads=4, selector="range", entries=1200),
+    "merge-32-parts": Attention(1, 3, 40, chosen=4200),
+}
+
 _MANY = (1, 0, 2, 40, 1) * 8
 _DECODE = Delta((1, 3), states="update")
-_OTHERS: dict[str, Conv | Delta | Quant] = {
+_OTHERS: dict[str, Conv | Delta | Quant | Attention] = {
     "long-tiles": Conv((3000, 5, 1300), 4, 8, layout="sliced"),
     "head-dim-8": Conv((5, 40), 3, 2, 8),
     "width-3-fp32-pool": Conv(width=3, pool_dtype=FP32, pool_layout="transposed"),
@@ -35,6 +54,7 @@ _OTHERS: dict[str, Conv | Delta | Quant] = {
     "size-72-200-v-first": replace(_DECODE, key_size=72, value_size=200, v_first=True),
     "two-launches": Quant((128, 0) * 1600, 8),
     "two-launches-unaligned": Quant((128,) * 1540, 1),
+    **ATTENTION,
 }
 
 

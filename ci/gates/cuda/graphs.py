@@ -14,9 +14,10 @@ from ..cases import Case
 from ..cases.case import Trial, require_same
 from ..cases.conv1d_qkv import Conv
 from ..cases.gated_delta import Delta
+from ..cases.sparse_attention import Attention
 from ..cases.transpose_quant import Quant
 
-Spec = Conv | Delta | Quant
+Spec = Conv | Delta | Quant | Attention
 Call = Callable[[], Sequence[Tensor]]
 #: Records a call, and gives a function that replays it and returns its outputs.
 Capture = Callable[[Call], Call]
@@ -41,6 +42,8 @@ def _draw(spec: Spec) -> dict[str, Any]:
         return {"x": x, "weight": weight, **options}
     if isinstance(spec, Quant):
         return {"x": spec.draw(), "tokens_per_expert": list(spec.counts)}
+    if isinstance(spec, Attention):
+        return spec.draw()
     states, options = spec.draw_states()
     tokens = dict(zip(("q", "k", "v", "g", "beta"), spec.draw_tokens(), strict=True))
     return {**tokens, "states": states, **options}
@@ -53,6 +56,8 @@ def _results(spec: Spec, arguments: dict[str, Any]) -> Sequence[Tensor]:
     if isinstance(spec, Quant):
         outs, scales = ops.fused_transpose_split_quant(**arguments)
         return [*outs, *scales]
+    if isinstance(spec, Attention):
+        return [ops.sparse_attention(**arguments)]
     if spec.states == "update":
         return [ops.gated_delta_rule_update(**arguments), arguments["states"]]
     return [ops.chunk_gated_delta_rule(**arguments)[0], arguments["states"]]
@@ -83,12 +88,16 @@ def graph_cases(capture: Capture = capture_graph) -> list[Case]:
     chunk = Delta((30, 1, 50), states="pool", slots=(0, 1, 2))
     split = Delta((1000, 600), heads=1, states="pool", slots=(0, 1))
     update = Delta((2, 2), states="update", slots=((0, 1), (2, 3)), accepted=(1, 1))
+    attention = Attention(3, hides=True)
+    decode = replace(attention, selector="range", entries=700)
     # Each pair has the same shapes, as a padded batch does.
     pairs: dict[str, tuple[Spec, Spec]] = {
         "conv": (conv, replace(conv, lengths=(5, 60, 7), unused_rows=9, slots=(2, -1, 0))),
         "chunk": (chunk, replace(chunk, lengths=(5, 60, 7), unused_rows=9, slots=(2, -1, 0))),
         "split": (split, replace(split, lengths=(3, 1500), unused_rows=97, slots=(1, 0))),
         "verify": (update, replace(update, slots=((3, 0), (1, 2)), accepted=(2, 1))),
+        "attention": (attention, replace(attention, window=21)),
+        "attention-in-parts": (decode, replace(decode, window=21)),
         "quant": (Quant(columns=256), Quant(columns=256)),
     }
     return [

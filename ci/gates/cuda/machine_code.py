@@ -49,6 +49,10 @@ INTENTS = {
     "link": Intent(16, 16, {r"LDS.*\.128": 64}),
     "scan": Intent(8, 4, {_COPY: 12, _MATRICES: 58, _MMA: 108, _STORE: 2}),
     "update": Intent(8, 8, {_LOAD: 16, _STORE: 16}),
+    "attend16": Intent(8, 4, {_COPY: 40, _MATRICES: 33, _MMA: 48, _STORE: 4}),
+    "attend32": Intent(8, 4, {_COPY: 40, _MATRICES: 42, _MMA: 96, _STORE: 4}),
+    "attend64": Intent(8, 8, {_COPY: 24, _MATRICES: 42, _MMA: 96, _STORE: 4}),
+    "merge": Intent(16, 16, {_STREAM: 8}),
 }
 
 

@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from rich.console import Console
@@ -27,7 +28,8 @@ def check_traffic(build: CudaBuild, launches: dict[str, Launch]) -> tuple[Table,
         if not (budget := BUDGETS.get(name)):
             problems.append(f"{name} has no budget")
             continue
-        gpu = EmulatedGpu(build, H100, Mode.COUNT_TRAFFIC)
+        chip = replace(H100, multiprocessors=budget.multiprocessors)
+        gpu = EmulatedGpu(build, chip, Mode.COUNT_TRAFFIC)
         found = measure_traffic(shapes.build(name, _CPU), gpu)
         launches |= {kernel_name(launch.kernel): launch for launch in gpu.launches}
         problems += [f"{name}: {problem}" for problem in found.problems(budget)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ci.emulators.cuda import EmulatedGpu
+from ci.emulators.cuda import H100, EmulatedGpu
 from prefillkit.bench.workloads import Workload
 from prefillkit.ops.runtime.selection import route_cpu_tensors
 
@@ -16,9 +16,11 @@ class Budget:
     l2: float
     dram: float
     launches: int = 1
+    #: Of the emulated chip. With few, a workload small enough to emulate fills it as prefill does.
+    multiprocessors: int = H100.multiprocessors
 
 
-# The delta rule's budgets are what its algorithm moves, as docs/cuda.md explains, plus a little.
+# Budgets well above 1 are what the algorithm moves, as docs/cuda.md explains, plus a little.
 BUDGETS = {
     "quant/2048x7168": Budget(1.05, 1.05),
     "quant/200-experts": Budget(1.05, 1.05),
@@ -28,6 +30,10 @@ BUDGETS = {
     "delta/27B-tp2-512": Budget(2.6, 1.45, 2),
     "delta/27B-tp16": Budget(11.5, 4, 4),
     "update/27B-tp2-batch4": Budget(1.05, 1.05),
+    "sparse/flash-4K": Budget(1.9, 1.05, multiprocessors=2),
+    "sparse/flash-tp2-4K-ratio128": Budget(2.2, 1.05, multiprocessors=2),
+    "sparse/flash-tp8-4K-ratio128": Budget(3.2, 1.05, multiprocessors=2),
+    "sparse/flash-2K-decode": Budget(5.7, 2.8, 2),
 }
 
 

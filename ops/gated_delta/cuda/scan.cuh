@@ -68,30 +68,10 @@ PK_DEVICE void copy_record(Record& to, const Record* from) {
   }
 }
 
-// The row that this lane names to load a 16 x 16 block, with the lower left quarter second...
-template <class Tile>
-PK_DEVICE const void* down_first(const Tile& tile, int row, int column) {
-  return &tile[row + lane_index() % 16][column + lane_index() / 16 * 8];
-}
-
-// ...or with the upper right quarter second.
-template <class Tile>
-PK_DEVICE const void* across_first(const Tile& tile, int row, int column) {
-  const int lane = lane_index();
-  return &tile[row + lane / 16 * 8 + lane % 8][column + lane / 8 % 2 * 8];
-}
-
 // A warp's columns of a chunk, transposed: as results for each 8 tokens, or as operands for
 // each 16.
 using Sums = float[kChunk / 8][4];
 using Operands = uint32_t[kChunk / 16][4];
-
-// Adds a product with the 16 x 16 block `b` to two neighbouring results.
-template <int kDtype>
-PK_DEVICE void multiply(float (*sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4]) {
-  mma<kDtype>(sums[0], a, b[0], b[1]);
-  mma<kDtype>(sums[1], a, b[2], b[3]);
-}
 
 // K S and Q S.
 template <int kDtype, bool kOutputs>

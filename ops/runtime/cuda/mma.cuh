@@ -26,6 +26,13 @@ PK_DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t 
 #undef PK_MMA
 }
 
+// Adds a product with the 16 x 16 block `b` to two neighbouring results.
+template <int kDtype>
+PK_DEVICE void multiply(float (*sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+  mma<kDtype>(sums[0], a, b[0], b[1]);
+  mma<kDtype>(sums[1], a, b[2], b[3]);
+}
+
 // Rounds two neighbouring results, so that they can be the A of the next product.
 template <int kDtype>
 PK_DEVICE void to_operand(uint32_t (&a)[4], const float (&left)[4], const float (&right)[4]) {
@@ -50,6 +57,19 @@ PK_DEVICE void load_matrices_transposed(uint32_t (&m)[4], const void* row) {
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"(shared_address(row))
                : "memory");
+}
+
+// The row that this lane names to load a 16 x 16 block, with the lower left quarter second...
+template <class Tile>
+PK_DEVICE const void* down_first(const Tile& tile, int row, int column) {
+  return &tile[row + lane_index() % 16][column + lane_index() / 16 * 8];
+}
+
+// ...or with the upper right quarter second.
+template <class Tile>
+PK_DEVICE const void* across_first(const Tile& tile, int row, int column) {
+  const int lane = lane_index();
+  return &tile[row + lane / 16 * 8 + lane % 8][column + lane / 8 % 2 * 8];
 }
 
 // Starts a copy of 16 bytes to shared memory. Unless `valid`, it reads nothing and writes zeros.

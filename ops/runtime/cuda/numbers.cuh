@@ -60,4 +60,13 @@ PK_DEVICE float sum_lanes(float value, int first, int limit) {
   return value;
 }
 
+// The largest over the same lanes, ignoring NaN.
+PK_DEVICE float max_lanes(float value, int first, int limit) {
+#pragma unroll
+  for (int distance = first; distance < limit; distance *= 2) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
 }  // namespace pk::cuda
