@@ -152,12 +152,12 @@ def test_every_operator_has_cases_a_headline_and_a_tiny_call():
         assert sorted(shapes.SHAPES[n].kind.operator for n in shapes.names_for(use)) == operators
 
 
-CPU_ONLY = {"packed", "collapse", "expand", "rope", "pool", "norm", "linear", "sparse", "topk"}
+CPU_ONLY = {"packed", "collapse", "expand", "rope", "pool", "norm", "linear", "topk"}
 
 
 @pytest.mark.parametrize(
     ("backend", "lacking"),
-    [("cpu", set()), ("cuda", CPU_ONLY), ("ascend", {*CPU_ONLY, "quant"})],
+    [("cpu", set()), ("cuda", CPU_ONLY), ("ascend", {*CPU_ONLY, "quant", "sparse"})],
 )
 def test_a_backend_is_timed_on_the_operators_that_it_has(backend, lacking):
     left_out = set(shapes.names_for(Use.TIMED)) - set(workloads_for(backend, Use.TIMED))
