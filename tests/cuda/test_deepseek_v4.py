@@ -1,0 +1,75 @@
+"""Which path DeepSeek-V4's attention takes for CUDA tensors."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from ci.emulators.cuda import H100
+from ci.gates.cases.case import BF16, FP16, FP32
+from prefillkit.ops.runtime import cuda, plugins, selection
+from prefillkit.ops.runtime.selection import route_cpu_tensors
+
+devices = pytest.importorskip("prefillkit.models.deepseek_v4.devices")
+
+
+class OnGpu(torch.Tensor):
+    is_cuda, is_cpu = True, False
+
+
+def takes(dtype=BF16, size=512):
+    return devices.has_attention_kernel(torch.zeros(1, 2, 4, size, dtype=dtype).as_subclass(OnGpu))
+
+
+@pytest.fixture(autouse=True)
+def plugin(gpu):
+    with route_cpu_tensors(gpu, as_device=True):
+        yield
+    devices._plugin_takes.cache_clear()
+    assert not gpu.launches
+
+
+def test_the_plugin_is_asked_once_for_each_kind(gpu):
+    assert all(takes(dtype, size) for dtype in (BF16, FP16) for size in (16, 512, 512))
+    assert gpu.calls == 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "reason"),
+    [
+        (FP32, 512, "expected bfloat16 or float16"),
+        (torch.float64, 512, "q is torch.float64"),
+        (BF16, 12, "multiples of 8"),
+        (BF16, 576, "expected 1 to 512"),
+    ],
+)
+def test_what_the_kernel_refuses_runs_in_plain_torch(dtype, size, reason):
+    with pytest.warns(UserWarning, match=f"runs in plain torch on .*{reason}") as warned:
+        assert not takes(dtype, size) and not takes(dtype, size)
+    assert len(warned) == 1
+
+
+def test_an_old_gpu_runs_plain_torch(gpu):
+    gpu.chip = replace(H100, architecture=75)
+    with pytest.warns(UserWarning, match="needs sm_80"):
+        assert not takes()
+
+
+def test_a_plugin_without_the_operator_runs_plain_torch(gpu):
+    gpu.library.pk_sparse_attention_workspace = None
+    with pytest.warns(UserWarning, match="lacks the operator sparse_attention; upgrade it"):
+        assert not takes()
+
+
+def test_a_missing_plugin_runs_plain_torch(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(plugins, "installed_plugins", list)
+    monkeypatch.setattr(selection, "load_backend", lambda _: cuda.load_cuda())
+    with route_cpu_tensors(None), pytest.warns(UserWarning, match=r"prefillkit\[cu12\]"):
+        assert not takes()
+
+
+def test_other_devices_do_not_ask_the_plugin(gpu):
+    assert devices.has_attention_kernel(torch.empty(1, 12))
+    assert not devices.has_attention_kernel(torch.empty(1, 512, dtype=BF16, device="meta"))
+    assert not gpu.calls
