@@ -1,6 +1,6 @@
 """Prefill context parallelism on torch.distributed.
 
-Only `parallelize` and the draft model need transformers, and they import it when first used.
+Only the calls that take or load a model need transformers, and they import it when first used.
 """
 
 from importlib import import_module
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ..models.deepseek_v4 import OLDEST_TRANSFORMERS
 from ..models.versions import check_transformers_version
 from .gated_delta import cp_causal_conv1d_qkv, cp_chunk_gated_delta_rule
+from .loading import from_pretrained
 from .mesh import init_mesh
 from .model_families import parallelize, supported_models
 from .plan import PrefillPlan, plan_prefill
@@ -24,6 +25,7 @@ __all__ = [
     "RankMismatchError",
     "cp_causal_conv1d_qkv",
     "cp_chunk_gated_delta_rule",
+    "from_pretrained",
     "init_mesh",
     "parallelize",
     "plan_prefill",

@@ -53,6 +53,15 @@ def all_gather_uneven(
     return [rows.narrow(dim, 0, size) for rows, size in zip(padded, sizes, strict=True)]
 
 
+def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
+    """Send the next `sent[r]` rows to each rank r, and get `received[r]` from it."""
+    output = rows.new_empty(sum(received), *rows.shape[1:])
+    check_in(f"an all-to-all of rows of {tuple(rows.shape[1:])} {rows.dtype}")
+    with naming_ranks(group):
+        dist.all_to_all_single(output, rows.contiguous(), received, sent, group=group)
+    return output
+
+
 @contextmanager
 def naming_ranks(group: ProcessGroup) -> Iterator[None]:
     try:

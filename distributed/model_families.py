@@ -1,7 +1,8 @@
 """Which models support context parallelism, and the call that turns it on."""
 
+from collections.abc import Mapping
 from importlib import import_module
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -14,6 +15,9 @@ from .mesh import DIMENSIONS
 from .plan import SPLITS
 from .replica import Replica
 
+if TYPE_CHECKING:
+    from .models.family import Family
+
 # transformers' class name -> the package under `models` whose FAMILY adapts it.
 _FAMILIES = {
     "DeepseekV4ForCausalLM": "deepseek_v4",
@@ -21,6 +25,14 @@ _FAMILIES = {
     "Qwen3_5ForConditionalGeneration": "qwen3_5",
     "Qwen3_5MoeForCausalLM": "qwen3_5",
     "Qwen3_5MoeForConditionalGeneration": "qwen3_5",
+}
+# A config's model_type -> the class that is loaded for it.
+_CLASSES = {
+    "deepseek_v4": "DeepseekV4ForCausalLM",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
 }
 _OLDEST_TRANSFORMERS = {"deepseek_v4": deepseek_v4.OLDEST_TRANSFORMERS, "qwen3_5": OLDEST}
 
@@ -49,22 +61,39 @@ def parallelize(
     """
     inner = inside_peft(model)
     name = _supported_class(inner)
-    package = _FAMILIES[name]
-    if not isinstance(mesh, DeviceMesh) or mesh.mesh_dim_names != DIMENSIONS:
-        raise TypeError(f"mesh is {mesh!r}, expected init_mesh's DeviceMesh of {DIMENSIONS}")
+    replica = replica_of(mesh)
     check_choice("split", split, SPLITS)
 
-    check_transformers_version(_OLDEST_TRANSFORMERS[package])
+    family = family_of(name)
     from .models.install import install
     from .models.new_releases import check_split_layers
 
-    family = import_module(f".models.{package}", __package__).FAMILY
     check_choice("exchange", exchange, family.exchanges)
     check_split_layers(name, inner, family, exchange)
-    replica = Replica(mesh.get_group("cp"), mesh.get_group("tp"), mesh.device_type)
     install(inner, family, replica, split, exchange)
     model.eval().requires_grad_(False)
     return model
+
+
+def replica_of(mesh: object) -> Replica:
+    if not isinstance(mesh, DeviceMesh) or mesh.mesh_dim_names != DIMENSIONS:
+        raise TypeError(f"mesh is {mesh!r}, expected init_mesh's DeviceMesh of {DIMENSIONS}")
+    return Replica(mesh.get_group("cp"), mesh.get_group("tp"), mesh.device_type)
+
+
+def family_of(class_name: str) -> "Family":
+    package = _FAMILIES[class_name]
+    check_transformers_version(_OLDEST_TRANSFORMERS[package])
+    family: Family = import_module(f".models.{package}", __package__).FAMILY
+    return family
+
+
+def class_for(settings: Mapping[str, Any]) -> str:
+    """The name of the class that a config.json describes."""
+    check_choice("config.json's model_type", settings.get("model_type"), _CLASSES)
+    name = _CLASSES[settings["model_type"]]
+    for_text = name.replace("ForConditionalGeneration", "ForCausalLM")
+    return for_text if settings.get("architectures") == [for_text] else name
 
 
 def _supported_class(model: object) -> str:

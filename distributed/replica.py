@@ -149,9 +149,9 @@ class Replica:
         return table.tolist()
 
 
-def lone_group() -> ProcessGroup:
-    """A group of this process alone. Nothing is ever sent in it, so it has no backend."""
-    return ProcessGroup(dist.HashStore(), 0, 1)  # type: ignore[attr-defined]
+def lone_group(size: int = 1) -> ProcessGroup:
+    """A group with only its first rank present. Nothing is ever sent, so it has no backend."""
+    return ProcessGroup(dist.HashStore(), 0, size)  # type: ignore[attr-defined]
 
 
 def _failure(name: str, error: Exception) -> _Report:

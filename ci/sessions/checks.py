@@ -19,6 +19,7 @@ _VERSION_SENSITIVE_TESTS = (
     "tests/ops/test_torch_library.py",
     "tests/ops/test_replay.py",
     "tests/distributed/test_qwen3_5.py",
+    "tests/distributed/test_loading_qwen3_5.py",
     "tests/distributed/test_deepseek_v4.py",
 )
 

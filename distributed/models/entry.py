@@ -45,7 +45,7 @@ class Entry(Outermost):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
-        is_alone = torch.compiler.is_compiling() or not self.model._parallelism.has_tp
+        is_alone = torch.compiler.is_compiling() or not self.model._parallelism.decodes_together
         if is_alone and is_decode(tokens_in(given), cache_in(given)):
             return self.previous(*args, **kwargs)
         return self._with_other_ranks(given, args, kwargs)
@@ -83,9 +83,9 @@ def joint_forward(model: Any, given: dict[str, Any], of: str = "") -> AbstractCo
 
     if not is_decode(tokens, cache):
         return replica.call(f"a prefill{of}", describe_prefill)
-    if not parallelism.has_tp or (not is_outermost and this_thread.check_in is None):
+    if not parallelism.decodes_together or (not is_outermost and this_thread.check_in is None):
         return nullcontext()
-    # A meeting before each of TP's sums would double a step's exchanges.
+    # A meeting before each of its sums would double a step's exchanges.
     return replica.call(f"a decode step{of}", describe_step, watched=False)
 
 

@@ -56,6 +56,8 @@ class Family(ABC):
     arguments = DECODER_ARGUMENTS
     #: Settings that shrink any of the family's models, and keep each kind of layer.
     tiny_settings: Mapping[str, Any]
+    #: How the names end of the Linears, besides the experts', that may be loaded packed.
+    packed_linears: tuple[str, ...] = ()
 
     def decoder(self, model: Any) -> Any:
         """The stack of layers, whose forward takes token ids and returns hidden states."""
@@ -87,6 +89,14 @@ class Family(ABC):
     def shard_weights(self, model: Any, sharder: Sharder) -> None:
         """Tell the sharder which weights to cut. Nothing may change before its `apply`."""
 
+    @abstractmethod
+    def patch(self, model: Any) -> None:
+        """Do what `prefillkit.patch` does."""
+
+    @abstractmethod
+    def cached_values(self, config: Any, tp_size: int) -> float:
+        """How many values a rank's cache gains with each token of a long sequence."""
+
 
 @dataclass(frozen=True)
 class Parallelism:
@@ -97,6 +107,11 @@ class Parallelism:
     split: str
     exchange: str
     has_tp: bool
+    has_ep: bool  # whether experts are spread over the CP ranks
+
+    @property
+    def decodes_together(self) -> bool:
+        return self.has_tp or self.has_ep
 
 
 def parallelism_of(model: nn.Module) -> Parallelism | None:

@@ -13,6 +13,7 @@ from ...models.checks import check_token_ids
 from ...models.stand_in import is_stock
 from ...ops.runtime.checks import in_forward_mode
 from .entry import KEPT_ROWS, Entry, cache_in, tokens_in
+from .expert_parallel import split_experts
 from .family import PACKED, Parallelism, Prefill, replaced_forwards
 from .obstacles import foreign_changes, name_in
 from .segments import Segments
@@ -46,7 +47,8 @@ class SplitDecoder(Entry):
             CACHE_KEYWORD: cache if returns_cache else None,
             "return_dict": True,
         }
-        with replaced_forwards(parallelism.family.mixers(decoder, prefill)):
+        mixers = parallelism.family.mixers(decoder, prefill)
+        with replaced_forwards({**mixers, **split_experts(decoder.layers)}):
             outputs = self.previous(**given)
         _gather_outputs(outputs, segments, kept_rows)
         return outputs if returns_dict else outputs.to_tuple()

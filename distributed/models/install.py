@@ -1,5 +1,6 @@
 """Turns a transformers model into one rank's part of a replica."""
 
+from functools import partial
 from typing import Any, NoReturn
 
 from ...models.wrappers import refuse_sharded
@@ -11,7 +12,16 @@ from .generation import share_generation
 from .tensor_parallel import Sharder
 
 
-def install(model: Any, family: Family, replica: Replica, split: str, exchange: str) -> None:
+def install(
+    model: Any,
+    family: Family,
+    replica: Replica,
+    split: str,
+    exchange: str,
+    *,
+    sharder: Sharder | None = None,
+    has_ep: bool = False,
+) -> None:
     if parallelism_of(model) is not None:
         raise ValueError("the model is already parallelized")
     refuse_sharded(model)
@@ -20,17 +30,23 @@ def install(model: Any, family: Family, replica: Replica, split: str, exchange: 
     if has_tp := replica.tp.size() > 1:
         if getattr(model, "is_quantized", False):
             raise ValueError("TP cannot shard a quantized model: dequantize it, or use CP and DP")
-        sharder = Sharder(replica, model)
+        sharder = sharder or Sharder(replica, model)
         family.shard_weights(model, sharder)
         sharder.apply()
-        model.save_pretrained = _refuse_saving
+        refuse_saving(model, "this rank holds only its TP share of the weights")
 
-    model._parallelism = Parallelism(family, replica, split, exchange, has_tp)
+    model._parallelism = Parallelism(family, replica, split, exchange, has_tp, has_ep)
     SplitDecoder.install(model, decoder)
     for module in {model, model.model} - {decoder}:
         Entry.install(model, module)
     share_generation(model)
 
 
-def _refuse_saving(*args: object, **kwargs: object) -> NoReturn:
-    raise RuntimeError("this rank holds only its TP share of the weights: save before parallelize")
+def refuse_saving(model: Any, reason: str) -> None:
+    for module in model.modules():
+        if hasattr(module, "save_pretrained"):
+            module.save_pretrained = partial(_refuse, reason)
+
+
+def _refuse(reason: str, /, *args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError(f"{reason}: save before parallelize, or keep the original checkpoint")

@@ -13,19 +13,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ...models.checkpoints.filling import Cut
+from ...models.experts import WholeExperts
+from ...models.quantized import PackedLinear
+from ...models.stand_in import has_stock_forward, is_stock
 from ..collectives import check_in
 from ..replica import Replica
-from .obstacles import is_stock, name_in
+from .obstacles import name_in
 
 
 class Sharder:
     """Plans how to cut a model down to one TP rank's share, and refuses what it cannot cut.
 
-    Nothing changes before `apply`.
+    Nothing changes before `apply`. A model that `is_empty` is on the meta device, to be loaded.
     """
 
-    def __init__(self, replica: Replica, model: nn.Module) -> None:
-        self._replica, self._model = replica, model
+    def __init__(self, replica: Replica, model: nn.Module, *, is_empty: bool = False) -> None:
+        self._replica, self._model, self._is_empty = replica, model, is_empty
+        self._cuts: dict[tuple[nn.Module, str], Cut] = {}
         self.rank, self.size = replica.tp.rank(), replica.tp.size()
         self._steps: list[Callable[[], object]] = []
         # Modules whose output will be only this rank's share.
@@ -37,6 +42,11 @@ class Sharder:
                 raise self._refusal(module, "its hook would see only a share", "remove the hook")
         for step in self._steps:
             step()
+
+    def cuts(self) -> dict[str, Cut]:
+        """What `apply` has kept of each parameter that it cut."""
+        paths = {module: path for path, module in self._model.named_modules()}
+        return {f"{paths[module]}.{name}": cut for (module, name), cut in self._cuts.items()}
 
     def later(self, function: Callable[..., object], *args: Any, **kwargs: Any) -> None:
         self._steps.append(partial(function, *args, **kwargs))
@@ -60,12 +70,14 @@ class Sharder:
     ) -> None:
         """Keep a share along `dim`: of each section, if several tensors are packed there."""
         self.require_stock(module)
+        if isinstance(module, PackedLinear):
+            return  # It was cut as it was loaded.
         whole = module._parameters.get(name)
         if type(whole) is not nn.Parameter or not whole.is_floating_point() or whole.itemsize < 2:
             raise self._refusal(module, f"its {name} is quantized or packed", "load plain weights")
-        if whole.is_meta:
+        if whole.is_meta and not self._is_empty:
             raise self._refusal(module, f"its {name} is offloaded", "load it without a device_map")
-        self.later(self._cut, module, name, dim, sections)
+        self.later(self._cut, module, name, Cut(dim, self.rank, self.size, sections))
 
     def outputs(self, linear: nn.Linear, sections: list[int] | None = None) -> None:
         """Keep a share of the output features."""
@@ -91,10 +103,13 @@ class Sharder:
         self._shares[mlp] = None
 
     def experts(self, experts: Any) -> None:
-        """Keep a slice of every expert, so that ranks have equal work whatever the routing."""
-        self.divide(experts, "intermediate_dim")
-        self.parameter(experts, "gate_up_proj", 1, [experts.intermediate_dim] * 2)
-        self.parameter(experts, "down_proj", 2)
+        """Keep a slice of every stacked expert, for equal work, or else some whole ones."""
+        if isinstance(experts, WholeExperts):
+            self.later(experts.keep, range(self.rank, experts.num_experts, self.size))
+        else:
+            self.divide(experts, "intermediate_dim")
+            self.parameter(experts, "gate_up_proj", 1, [experts.intermediate_dim] * 2)
+            self.parameter(experts, "down_proj", 2)
         self._shares[experts] = None
 
     def output_head(self, model: Any) -> None:
@@ -115,14 +130,16 @@ class Sharder:
         self.later(module.register_forward_hook, partial(hook, self._replica), prepend=True)
         self._shares.pop(module, None)
 
-    def _cut(self, module: nn.Module, name: str, dim: int, sections: list[int] | None) -> None:
+    def _cut(self, module: nn.Module, name: str, cut: Cut) -> None:
         whole = module.get_parameter(name).detach()
-        parts = whole.split_with_sizes(sections or [whole.shape[dim]], dim)
-        share = torch.cat([part.chunk(self.size, dim)[self.rank] for part in parts], dim)
+        parts = [whole.narrow(cut.dim, *span) for span in cut.spans(whole.shape[cut.dim])]
+        share = torch.cat(parts, cut.dim)
+        self._cuts[module, name] = cut
         module.register_parameter(name, nn.Parameter(share, requires_grad=False))
 
     def require_stock(self, module: nn.Module) -> None:
-        if not is_stock(module):
+        is_ours = type(module) is PackedLinear and has_stock_forward(module)
+        if not is_ours and not is_stock(module):
             cause = "it runs an adapter, a quantizer or another library's forward"
             raise self._refusal(module, cause, "merge or remove that")
 

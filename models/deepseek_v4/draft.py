@@ -3,7 +3,7 @@
 import copy
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,16 +17,23 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
     DeepseekV4RMSNorm,
 )
 
+from ..checkpoints.filling import fill
 from ..checks import check_count, check_token_ids
+from ..experts import WholeExperts, is_packed, stacked_experts
+from ..quantized import Format
 from ..stand_in import has_stand_in
 from ..versions import check_transformers_version
 from ..wrappers import inside_peft, is_in_layers, refuse_sharded
 from . import OLDEST_TRANSFORMERS
-from .checkpoint import read_mtp_weights
+from .checkpoint import mtp_weights
 from .layers import FusedLayer, SparseAttention, sparse_masks
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+
+#: A name or folder, and a revision.
+Checkpoint = tuple[str | os.PathLike[str], str | None]
 
 
 class DraftOutput(NamedTuple):
@@ -43,7 +50,7 @@ class Draft(nn.Module):
 
     target: Any
 
-    def __init__(self, model: Any, *, _weights: Mapping[str, Tensor] | None = None) -> None:
+    def __init__(self, model: Any, *, _checkpoint: Checkpoint | None = None) -> None:
         super().__init__()
         model = target_in(model)
         # Not a submodule: the target's weights are not the draft's to save, move or count.
@@ -59,12 +66,12 @@ class Draft(nn.Module):
             self.hc_head = DeepseekV4HyperHead(config)
             self.norm = DeepseekV4RMSNorm(width, eps)
         self._match_dtypes(model)
-        self.to_empty(device=model.device)
-        if _weights is None:
+        if _checkpoint is None:
+            self.to_empty(device=model.device)
             with torch.no_grad():
                 self.apply(model._init_weights)
         else:
-            self._load(_weights)
+            self._load(_checkpoint)
         self.eval().requires_grad_(False)
         # It runs the stock code unless the target is patched at the time.
         FusedLayer.install(self.layers[0])
@@ -74,9 +81,11 @@ class Draft(nn.Module):
     def from_pretrained(
         cls, name_or_folder: str | os.PathLike[str], model: Any, *, revision: str | None = None
     ) -> "Self":
-        """Load the `mtp.0.*` weights of a checkpoint in DeepSeek's layout, in the model's dtype."""
-        model = target_in(model)
-        return cls(model, _weights=read_mtp_weights(name_or_folder, model.dtype, revision))
+        """Load the `mtp.0.*` weights of a checkpoint in DeepSeek's layout, in the model's dtype.
+
+        Packed experts stay packed.
+        """
+        return cls(model, _checkpoint=(name_or_folder, revision))
 
     @property
     def rotary_emb(self) -> Any:
@@ -167,13 +176,19 @@ class Draft(nn.Module):
             dtype = model.dtype if kept.isdisjoint(name.split(".")) else torch.float32
             parameter.data = parameter.data.to(dtype)
 
-    def _load(self, weights: Mapping[str, Tensor]) -> None:
-        try:
-            self.load_state_dict(weights)
-        except RuntimeError as error:
-            raise ValueError(
-                f"the checkpoint's MTP layer does not fit the model: {error}"
-            ) from None
+    def _load(self, checkpoint: Checkpoint) -> None:
+        weights = mtp_weights(self, *checkpoint)
+        [(path, stacked)] = stacked_experts(self).items()
+        experts = self._own_experts(stacked, lambda name: weights[f"{path}.{name}"].packed_format)
+        self.set_submodule(path, experts)
+        fill(self, weights, {}, self.target.device)
+
+    def _own_experts(self, stacked: Any, format_of: Callable[[str], Format | None]) -> nn.Module:
+        """The empty module that a checkpoint's experts are read into."""
+        if is_packed(stacked, format_of):
+            return WholeExperts(stacked, range(stacked.num_experts), format_of)
+        experts: nn.Module = stacked
+        return experts
 
 
 @contextmanager

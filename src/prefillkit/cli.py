@@ -15,13 +15,23 @@ from .doctor import doctor
 
 #: Far more threads than cores can exhaust the process's limits, and OpenMP then aborts.
 _MOST_THREADS = max(256, os.cpu_count() or 0)
+_MOST_RANKS = 65536
 
 
 def _parser() -> Parser:
     parser = Parser(prog="prefillkit", description=prefillkit.__doc__)
     parser.add_argument("--version", action="version", version=prefillkit.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", help="say which backends are in use, and what is missing")
+    check = commands.add_parser("doctor", help="say which backends are in use, and what is missing")
+    check.add_argument(
+        "--model", metavar="NAME_OR_FOLDER", help="also say what a rank needs to load this"
+    )
+    check.add_argument(
+        "--ranks",
+        type=count_up_to(_MOST_RANKS),
+        metavar="N",
+        help="the CP x TP ranks that will serve --model; 1 by default",
+    )
     timing = commands.add_parser("bench", help="time the CPU operators on this machine")
     timing.add_argument("--all", action="store_true", help="time every shape, not one an operator")
     timing.add_argument(
@@ -35,9 +45,12 @@ def _parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    parser = _parser()
+    options = parser.parse_args(argv)
     if options.command == "doctor":
-        return 0 if doctor() else 1
+        if options.ranks and options.model is None:
+            parser.error("--ranks needs --model")
+        return 0 if doctor(options.model, options.ranks or 1) else 1
     if options.threads:
         torch.set_num_threads(options.threads)
     try:

@@ -1,4 +1,4 @@
-"""`prefillkit doctor`: which backends are in use, and what is missing."""
+"""`prefillkit doctor`: which backends are in use, what is missing, and what a model needs."""
 
 import platform
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import torch
 
 import prefillkit
 from prefillkit import ops
-from prefillkit.models.versions import NEWEST_TESTED, OLDEST, series
+from prefillkit.models.versions import NEWEST_TESTED, OLDEST, check_transformers_version, series
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.cpu import CpuBackend
 from prefillkit.ops.runtime.plugins import installed_plugins
@@ -80,7 +80,33 @@ def _extras() -> Iterator[Finding]:
         yield True, package, version
 
 
-def doctor() -> bool:
+def _model(name_or_folder: str, ranks: int) -> Iterator[Finding]:
+    try:
+        check_transformers_version()
+        from prefillkit.distributed.models.needs import needs_of
+
+        needs = needs_of(name_or_folder, ranks)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        yield False, "model", str(error)
+        return
+    yield True, "model", f"{needs.model}; besides activations, each rank needs:"
+    for mesh in needs.meshes:
+        text = f"{_size(mesh.weights)} of weights"
+        if mesh.weights_with_ep is not None:
+            text += f" ({_size(mesh.weights_with_ep)} with expert_parallel=True)"
+        text += f", and {_size(mesh.cache_a_token)} of cache a token"
+        yield True, f"cp{mesh.cp_size} x tp{mesh.tp_size} ", text
+
+
+def _size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if size < 1024:
+            return f"{size:.1f} {unit}"
+        size /= 1024
+    return f"{size:.1f} GiB"
+
+
+def doctor(model: str | None = None, ranks: int = 1) -> bool:
     """Print the findings, and return whether everything that should work does."""
     versions = f"Python {platform.python_version()}, torch {torch.__version__}"
     findings = [
@@ -90,6 +116,7 @@ def doctor() -> bool:
         _accelerator("ascend", "npu"),
         *_plugins(),
         *_extras(),
+        *(() if model is None else _model(model, ranks)),
     ]
     for well, subject, text in findings:
         print(f"{subject:<13}{'' if well else 'PROBLEM: '}{text}")

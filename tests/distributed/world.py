@@ -25,6 +25,7 @@ _context.set_forkserver_preload(
         "peft",
         "pytest",
         "prefillkit.distributed.models.deepseek_v4.mtp",
+        "prefillkit.distributed.models.loader",
         "prefillkit.distributed.models.qwen3_5",
     ]
 )

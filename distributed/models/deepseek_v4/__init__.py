@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ....models.deepseek_v4 import TINY_SETTINGS
 from ....models.deepseek_v4.attention import skipped_modules
 from ....models.deepseek_v4.connections import FusedHead, run_layer
+from ....models.deepseek_v4.fuse import fuse
 from ....models.stand_in import can_skip, has_stand_in
 from ..family import Family, Forwards, Prefill
 from ..tensor_parallel import Sharder
@@ -19,6 +20,10 @@ from .attention import SplitAttention
 
 class DeepseekV4(Family):
     tiny_settings = TINY_SETTINGS
+    packed_linears = (
+        *("q_a_proj", "q_b_proj", "self_attn.kv_proj", "o_a_proj", "o_b_proj"),
+        *(f"shared_experts.{name}_proj" for name in ("gate", "up", "down")),
+    )
 
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
         if set(decoder.config.layer_types) == {"sliding_attention"}:
@@ -47,6 +52,17 @@ class DeepseekV4(Family):
         for layer in model.model.layers:
             shard_layer(layer, sharder)
         sharder.output_head(model)
+
+    def patch(self, model: Any) -> None:
+        fuse(model)
+
+    def cached_values(self, config: Any, tp_size: int) -> float:
+        widths = {
+            "compressed_sparse_attention": config.head_dim + config.index_head_dim,
+            "heavily_compressed_attention": config.head_dim,
+        }
+        kinds = (kind for kind in config.layer_types if kind in widths)
+        return float(sum(widths[kind] / config.compress_rates[kind] for kind in kinds))
 
 
 def shard_layer(layer: Any, sharder: Sharder) -> None:

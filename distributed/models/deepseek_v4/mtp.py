@@ -1,23 +1,26 @@
 """The MTP draft and the speculative loop, for a model that may be parallelized."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Cache
 
 from ....models.deepseek_v4 import speculative
-from ....models.deepseek_v4.draft import Draft, DraftOutput
+from ....models.deepseek_v4.draft import Checkpoint, Draft, DraftOutput
+from ....models.experts import is_packed
+from ....models.quantized import Format
 from ....models.tiny import shrink
 from ....models.versions import check_on_untested_release
 from ....models.wrappers import inside_peft
 from ...replica import Fields
 from ..comparison import describe, describe_call
 from ..entry import describe_model, is_decode, joint_forward
+from ..expert_parallel import split_experts, whole_experts
 from ..family import Parallelism, parallelism_of, replaced_forwards
 from ..forward import begin_prefill, can_split
 from ..obstacles import foreign_changes
@@ -35,8 +38,8 @@ class MtpDraft(Draft):
     and follows its mesh, even if the model is parallelized later.
     """
 
-    def __init__(self, model: Any, *, _weights: Mapping[str, Tensor] | None = None) -> None:
-        super().__init__(model, _weights=_weights)
+    def __init__(self, model: Any, *, _checkpoint: Checkpoint | None = None) -> None:
+        super().__init__(model, _checkpoint=_checkpoint)
         check_on_untested_release("speculative loop", self._compare_on_tiny_model)
         self._is_sharded = False
         self._follow_mesh()
@@ -81,11 +84,17 @@ class MtpDraft(Draft):
         prefill = begin_prefill(parallelism, self, ids, padding, positions, cache)
         segments = prefill.segments
         streams = segments.shard(streams) if is_whole else streams
-        with replaced_forwards(FAMILY.mixers(self, prefill)):
+        with replaced_forwards({**FAMILY.mixers(self, prefill), **split_experts(self.layers)}):
             local = self._layer(
                 segments.shard(ids), streams, segments.shard(positions), None, cache
             )
         return segments.gather_last(local, kept_rows)
+
+    def _own_experts(self, stacked: Any, format_of: Callable[[str], Format | None]) -> nn.Module:
+        parallelism = parallelism_of(self.target)
+        if parallelism and (parallelism.has_ep or is_packed(stacked, format_of)):
+            return whole_experts(stacked, parallelism.replica, parallelism.has_ep, format_of)
+        return super()._own_experts(stacked, format_of)
 
     def _follow_mesh(self) -> Parallelism | None:
         parallelism = parallelism_of(self.target)

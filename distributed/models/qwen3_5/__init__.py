@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from ....models.qwen3_5.fuse import fuse
 from ....models.qwen3_5.mixer import check_supported
 from ..comparison import records_past
 from ..family import DECODER_ARGUMENTS, Family, Forwards, Prefill
@@ -80,6 +81,13 @@ class Qwen3_5(Family):
             sharder.gated_mlp(layer.mlp.shared_expert if has_experts else layer.mlp)
             sharder.sum_output(layer.mlp)
         sharder.output_head(model)
+
+    def patch(self, model: Any) -> None:
+        fuse(model)
+
+    def cached_values(self, config: Any, tp_size: int) -> float:
+        heads = config.layer_types.count("full_attention") * config.num_key_value_heads // tp_size
+        return float(2 * heads * config.head_dim)
 
 
 def _shard_full_attention(attention: Any, sharder: Sharder) -> None:

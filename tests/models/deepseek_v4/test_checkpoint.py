@@ -73,7 +73,7 @@ def test_reads_only_the_shards_that_hold_the_draft(tmp_path):
     assert_same(MtpDraft.from_pretrained(tmp_path, stock()).state_dict(), draft.state_dict())
 
 
-def test_dequantizes_fp8_and_fp4(tmp_path):
+def test_keeps_experts_packed_and_dequantizes_the_rest(tmp_path):
     stored = checkpoint_of(build_draft(stock()))
     powers = torch.tensor([[0.5, 2.0], [4.0, 0.25]])
     stored["mtp.0.e_proj.weight"] = torch.full((48, 48), 1.5).to(torch.float8_e4m3fn)
@@ -84,7 +84,9 @@ def test_dequantizes_fp8_and_fp4(tmp_path):
     stored["mtp.0.ffn.experts.1.w2.scale"] = torch.full((48, 1), 0.5).to(torch.float8_e8m0fnu)
     draft = load(stored, tmp_path, stock(torch.bfloat16))
     assert draft.e_proj.weight.equal(torch.kron(powers, torch.full((24, 24), 1.5)).bfloat16())
-    assert draft.layers[0].mlp.experts.down_proj[1].tolist() == [[0.75, -2.0] * 16] * 48
+    down = draft.get_submodule("layers.0.mlp.experts.1.w2")
+    assert down.codes.equal(packed.view(torch.uint8))
+    assert down(torch.eye(32)).T.tolist() == [[0.75, -2.0] * 16] * 48
     assert draft.hc_head.hc_fn.dtype == torch.float32
     streams = torch.randn(1, 3, 4, 48, dtype=torch.bfloat16)
     assert draft(tokens(1, 3), streams).logits.isfinite().all()
@@ -93,11 +95,12 @@ def test_dequantizes_fp8_and_fp4(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"mtp.0.hnorm.weight": None}, "hnorm.weight"),
+        ({"mtp.0.hnorm.weight": None}, "lacks mtp.0.hnorm.weight"),
         ({"mtp.0.ffn.experts.2.w3.weight": None}, "lacks mtp.0.ffn.experts.2.w3.weight"),
-        ({"mtp.0.main_proj.weight": torch.zeros(1)}, "main_proj"),
-        ({"mtp.0.norm.weight": torch.zeros(7)}, "size mismatch for norm.weight"),
-        ({"mtp.0.h_proj.weight": torch.zeros(2, dtype=torch.int8)}, "no mtp.0.h_proj.scale"),
+        ({"mtp.0.main_proj.weight": torch.zeros(1)}, "a DSpark drafter"),
+        ({"mtp.0.other.weight": torch.zeros(1)}, "has mtp.0.other.weight"),
+        ({"mtp.0.norm.weight": torch.zeros(7)}, "mtp.0.norm.weight in model.safetensors has"),
+        ({"mtp.0.h_proj.weight": torch.zeros(48, 24).char()}, "no mtp.0.h_proj.scale"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, changes, message):

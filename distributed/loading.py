@@ -1,0 +1,47 @@
+"""The call that loads a checkpoint onto a mesh."""
+
+import os
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from ..models.versions import check_transformers_version
+from .model_families import replica_of
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    mesh: DeviceMesh,
+    *,
+    dtype: torch.dtype | None = None,
+    expert_parallel: bool = False,
+    revision: str | None = None,
+    split: str = "contiguous",
+    exchange: str = "boundary",
+) -> Any:
+    """Load this rank's share of a checkpoint, as a parallelized and patched model.
+
+    Every rank of a replica must make the same call. If it fails on one, it raises on all.
+
+    Args:
+        name_or_folder: a safetensors checkpoint of one of `supported_models()`.
+        mesh: from `init_mesh`.
+        dtype: of the activations and of weights that are not packed. By default, the config's.
+        expert_parallel: spread the routed experts over the CP ranks as well as the TP ranks.
+        revision: a branch, tag or commit on the hub.
+        split, exchange: as in `parallelize`.
+    """
+    replica = replica_of(mesh)
+    # Each host may keep its copy in another place, so the weights are compared instead of the name.
+    options = {
+        "dtype": dtype,
+        "expert_parallel": expert_parallel,
+        "split": split,
+        "exchange": exchange,
+    }
+    with replica.call("from_pretrained", lambda: {k: repr(v) for k, v in options.items()}):
+        check_transformers_version()
+        from .models.loader import load
+
+        return load(name_or_folder, replica, dtype, expert_parallel, revision, split, exchange)

@@ -1,0 +1,83 @@
+"""What a rank will hold of a model, from its config alone.
+
+This takes the loader's steps on the meta device, as the first rank: no other holds more.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...models.checkpoints import config
+from ...models.checkpoints.files import Files
+from ...models.checkpoints.filling import held_bytes
+from ...models.experts import WholeExperts, stacked_experts
+from ...models.quantized import FP4
+from ..model_families import class_for, family_of
+from ..replica import Replica, lone_group
+from .expert_parallel import own_experts
+from .family import Family
+from .loader import pack_linears
+from .tensor_parallel import Sharder
+
+
+@dataclass(frozen=True)
+class MeshNeeds:
+    """In bytes, for each rank."""
+
+    cp_size: int
+    tp_size: int
+    weights: int
+    weights_with_ep: int | None  # None where `expert_parallel` changes nothing
+    cache_a_token: float
+
+
+@dataclass(frozen=True)
+class Needs:
+    model: str
+    meshes: list[MeshNeeds]
+
+
+def needs_of(name_or_folder: str, ranks: int) -> Needs:
+    """For each way in which the model can be split over a replica of `ranks`."""
+    settings = config.read_settings(Files(name_or_folder, None))
+    class_name, quantization = class_for(settings), config.quantization_in(settings)
+    family = family_of(class_name)
+    model, meshes = config.empty_model(class_name, settings, None), []
+    family.check(model)
+    name = f"{class_name} in {str(model.dtype).removeprefix('torch.')}"
+    if quantization and stacked_experts(model):
+        name += f", with {'FP4' if quantization.experts.codes == FP4 else 'FP8'} experts"
+    for tp_size in (size for size in range(1, ranks + 1) if ranks % size == 0):
+        replica = Replica(lone_group(ranks // tp_size), lone_group(tp_size), "cpu")
+        try:
+            family.shard_weights(model, Sharder(replica, model, is_empty=True))
+        except ValueError:
+            continue  # The TP size does not divide the model.
+        empty = config.empty_model(class_name, settings, None)
+        meshes.append(_on_mesh(empty, family, replica, quantization))
+    return Needs(name, meshes)
+
+
+def _on_mesh(
+    model: Any, family: Family, replica: Replica, quantization: config.Quantization | None
+) -> MeshNeeds:
+    cp_size, tp_size = replica.cp.size(), replica.tp.size()
+    format = quantization.experts if quantization and quantization.experts.has_kernel() else None
+    experts = spread_experts = 0
+    layers = stacked_experts(model)
+    for name, stacked in layers.items():
+        each = held_bytes(WholeExperts(stacked, [0], lambda _: format))
+        whole = each * len(own_experts(stacked, replica, over_cp=False))
+        experts += whole if format else each * stacked.num_experts // tp_size
+        spread_experts += each * len(own_experts(stacked, replica, over_cp=True))
+        model.set_submodule(name, WholeExperts(stacked, [], lambda _: format))
+
+    sharder = Sharder(replica, model, is_empty=True)
+    if tp_size > 1:
+        family.shard_weights(model, sharder)
+        sharder.apply()
+    if quantization:
+        pack_linears(model, family, sharder.cuts(), lambda _: quantization.linears)
+    rest = held_bytes(model)
+    with_ep = rest + spread_experts if layers and cp_size > 1 else None
+    cache = family.cached_values(model.config.get_text_config(), tp_size) * model.dtype.itemsize
+    return MeshNeeds(cp_size, tp_size, rest + experts, with_ep, cache)

@@ -1,0 +1,1 @@
+"""Reading a safetensors checkpoint into a model that was built on the meta device."""
