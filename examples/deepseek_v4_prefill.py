@@ -3,7 +3,8 @@
     torchrun --nproc-per-node 2 examples/deepseek_v4_prefill.py
     torchrun --nproc-per-node 8 examples/deepseek_v4_prefill.py --model NAME_OR_FOLDER --cp 4
 
-Without --model it builds a small random model, and downloads nothing.
+Without --model it builds a small random model, and downloads nothing. To compare, every rank loads
+the whole model: for one that is too large for that, see docs/loading.md.
 """
 
 import argparse
