@@ -4,8 +4,7 @@
 // the task is scored on the panel while it is in L1. A lane sums over D and then over the heads, in
 // order, so a score's bits depend on nothing but its query and key. No score is stored unless it
 // may be among the best.
-#include "../../runtime/cpu/simd/matmul.h"
-#include "../../runtime/cpu/simd/rows.h"
+#include "../../runtime/cpu/simd/words.h"
 #include "../../runtime/sequences.h"
 #include "../abi.h"
 #include "leaders.h"
@@ -33,11 +32,13 @@ struct Query {
   int32_t* out;
 };
 
+template <class Words>
 class TopkJob {
  public:
   TopkJob(const pk_index_topk_args& args, Arena& arena)
       : a_(args),
         size_(args.q.shape[2]),
+        depth_(ceil_div(size_, Words::kValues)),
         heads_(round_up(args.q.shape[1], 2)),
         k_(args.out.shape[1]),
         b_(arena.take<Buffers>()) {
@@ -45,7 +46,7 @@ class TopkJob {
     const int64_t scored =
         k_ < args.keys.shape[0] ? min<int64_t>(kTaskQueries, args.q.shape[0]) : 0;
     for (Query* query = queries_; query < queries_ + scored; ++query) {
-      query->heads = arena.take(heads_ * size_);
+      query->heads = arena.take(heads_ * depth_);
       query->weights = arena.take(round_up(heads_, kPairLanes));
       query->leaders = Leaders(k_, arena);
     }
@@ -104,9 +105,9 @@ class TopkJob {
       constexpr int kRows = decltype(height)::value;
       float* const row = b_->staged[0];
       for (int h = 0; h < kRows; ++h) {
-        first + h < a_.q.shape[1] ? read_row(row, row_of(a_.q, 2, t, first + h), size_)
+        first + h < a_.q.shape[1] ? read_words<Words>(row, row_of(a_.q, 2, t, first + h), size_)
                                   : zero(row, size_);
-        for (int d = 0; d < size_; ++d) query.heads[first * size_ + d * kRows + h] = row[d];
+        for (int d = 0; d < depth_; ++d) query.heads[first * depth_ + d * kRows + h] = row[d];
       }
     });
   }
@@ -115,11 +116,11 @@ class TopkJob {
     const int64_t last = a_.keys.shape[0] - 1;
     for (int lane = 0; lane < kPanel; lane += kLanes) {
       for (int i = 0; i < kLanes; ++i) {
-        read_row(b_->staged[i], row_of(a_.keys, 1, min(first + lane + i, last)), size_);
+        read_words<Words>(b_->staged[i], row_of(a_.keys, 1, min(first + lane + i, last)), size_);
         prefetch(row_of(a_.keys, 1, min(first + kPanel + lane + i, last)).data,
                  size_ * element_bytes(a_.keys.dtype));
       }
-      for (int d = 0; d < size_; d += kLanes) {
+      for (int d = 0; d < depth_; d += kLanes) {
         transpose_square(&b_->panel[d][lane], kPanel, &b_->staged[0][d], kPitch);
       }
     }
@@ -130,8 +131,8 @@ class TopkJob {
     for_row_tiles(heads_, [&](auto height, int64_t first) PK_INLINE_LAMBDA {
       constexpr int kRows = decltype(height)::value;
       Tile<kRows> tile = {};
-      tile.template add_product<Fp32Words, 1, kRows, kPanel>(query.heads + first * size_,
-                                                             b_->panel[0], size_);
+      tile.template add_product<Words, 1, kRows, kPanel>(query.heads + first * depth_, b_->panel[0],
+                                                         depth_);
       tile.each([&](F32 product, int h, int lane) PK_INLINE_LAMBDA {
         F32& sum = scores[lane / kLanes];
         sum = fma(max(product, F32{}), splat(query.weights[first + h]), sum);
@@ -147,6 +148,7 @@ class TopkJob {
 
   const pk_index_topk_args& a_;
   const int size_;
+  const int depth_;      // in words
   const int64_t heads_;  // padded with a zero head to an even number
   const int64_t k_;
   Buffers* const b_;
@@ -155,6 +157,7 @@ class TopkJob {
 
 }  // namespace
 
-extern const Kernel<pk_index_topk_args> kIndexTopk = kernel_of<TopkJob, pk_index_topk_args>(false);
+extern const Kernel<pk_index_topk_args> kIndexTopk =
+    kernel_by_words<TopkJob, pk_index_topk_args, false>();
 
 }  // namespace pk::PK_ISA

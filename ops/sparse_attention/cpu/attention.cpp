@@ -1,16 +1,15 @@
 // Sparse attention. Queries see different rows, but a query's heads all see the same, so a task is
 // one query and up to 64 heads, and its products are matrix products.
 //
-// The task's rows are gathered into fp32 a block at a time. For each block:
-//   weights[r][h] = scale * rows[r] . q[h]              heads along the lanes
-//   weights[r][h] = exp(weights[r][h] - peak[h])        peak is the largest logit so far, or the
-//   sink sums[h]       = fade[h] * sums[h] + sum(r) weights[r][h] * rows[r]
+// The task's rows are gathered a block at a time. For each block, with heads along the lanes, and
+// peak the largest of the sink and the logits so far:
+//   weights[r][h] = exp(scale * rows[r] . q[h] - peak[h])
+//   sums[h] = fade[h] * sums[h] + sum(r) weights[r][h] * rows[r]
 // where fade is how much the peak's rise shrinks what came before. No step mixes heads, so a head's
-// bits do not depend on how they are grouped.
+// bits do not depend on how they are grouped. With BF16 dot products, the weights are rounded to
+// bf16 for the second product, as a tensor core's are.
 #include "../../runtime/cpu/simd/exp2.h"
-#include "../../runtime/cpu/simd/matmul.h"
-#include "../../runtime/cpu/simd/rows.h"
-#include "../../runtime/cpu/work.h"
+#include "../../runtime/cpu/simd/words.h"
 #include "../../runtime/sequences.h"
 #include "../abi.h"
 
@@ -71,10 +70,14 @@ class VisibleRows {
   Span chosen_ = {};  // columns of `indices`, or else rows of `entries`
 };
 
+template <class Words>
 class AttentionJob {
  public:
   AttentionJob(const pk_sparse_attention_args& args, Arena& arena)
-      : a_(args), size_(args.q.shape[2]), b_(arena.take<Buffers>()) {}
+      : a_(args),
+        size_(args.q.shape[2]),
+        depth_(ceil_div(size_, Words::kValues)),
+        b_(arena.take<Buffers>()) {}
 
   // A panel of heads on a window of rows is tens of microseconds.
   int64_t most_workers() const {
@@ -95,6 +98,8 @@ class AttentionJob {
   }
 
  private:
+  static constexpr bool kInPairs = Words::kValues == 2;
+
   void attend(int64_t query, int64_t first_head) {
     VisibleRows visible(a_, query);
     char* addresses[kBlockRows];
@@ -103,12 +108,15 @@ class AttentionJob {
     start_from_sinks(first_head);
     const bool sees_any = rows > 0;
     for (bool is_first = true; rows; is_first = false) {
-      for (int r = 0; r < rows; ++r) read_row(b_->rows[r], {addresses[r], a_.q.dtype, 1}, size_);
+      for (int r = 0; r < rows; ++r) {
+        read_words<Words>(b_->rows[r], {addresses[r], a_.q.dtype, 1}, size_);
+      }
       const int next_rows = visible.next_block(addresses);
       heads_ <= kLanes ? score<1>(rows, addresses, next_rows)
                        : score<kTileVectors>(rows, addresses, next_rows);
       exponentiate(rows);
-      accumulate(rows, is_first);
+      if constexpr (kInPairs) pair_rows(rows);
+      accumulate(ceil_div(rows, Words::kValues), is_first);
       rows = next_rows;
     }
     for (int h = 0; h < heads_; ++h) {
@@ -118,8 +126,10 @@ class AttentionJob {
         continue;
       }
       const float inverse = 1 / b_->total[h];
-      for (float* at = b_->sums[h]; at < b_->sums[h] + size_; at += kLanes)
-        store(at, load(at) * inverse);
+      for (float* at = b_->sums[h]; at < b_->sums[h] + size_; at += kPairLanes) {
+        const Pair sums = kInPairs ? zip(load_halves(at)) : load_halves(at);
+        store_halves(at, {sums.first * inverse, sums.second * inverse});
+      }
       write_row(out, b_->sums[h], size_);
     }
   }
@@ -130,12 +140,12 @@ class AttentionJob {
          first += kLanes) {
       for (int h = 0; h < kLanes; ++h) {
         if (first + h < heads_) {
-          read_row(b_->sums[h], row_of(a_.q, 2, query, first_head + first + h), size_);
+          read_words<Words>(b_->sums[h], row_of(a_.q, 2, query, first_head + first + h), size_);
         } else {
           zero(b_->sums[h], round_up(size_, kLanes));
         }
       }
-      for (int d = 0; d < size_; d += kLanes) {
+      for (int d = 0; d < depth_; d += kLanes) {
         transpose_square(&b_->q[first / kPanel][d][first % kPanel], kPanel, &b_->sums[0][d],
                          kPitch);
       }
@@ -157,7 +167,7 @@ class AttentionJob {
   template <int kVectors>
   void score(int rows, char* const* next, int next_rows) {
     const float scale = a_.scale;
-    if (rows % 2) zero(b_->rows[rows], size_);
+    if (rows % 2) zero(b_->rows[rows], round_up(depth_, kLanes));
     for_row_tiles(round_up(rows, 2), [&](auto height, int64_t row) PK_INLINE_LAMBDA {
       constexpr int kRows = decltype(height)::value;
       for (int64_t r = row; r < min<int64_t>(row + kRows, next_rows); ++r) {
@@ -165,8 +175,8 @@ class AttentionJob {
       }
       for (int h = 0; h < heads_; h += kPanel) {
         Tile<kRows, kVectors> tile = {};
-        tile.template add_product<Fp32Words, kPitch, 1, kPanel>(b_->rows[row], b_->q[h / kPanel][0],
-                                                                size_);
+        tile.template add_product<Words, kPitch, 1, kPanel>(b_->rows[row], b_->q[h / kPanel][0],
+                                                            depth_);
         tile.each([&](F32 logit, int r, int lane)
                       PK_INLINE_LAMBDA { store(&b_->weights[row + r][h + lane], logit * scale); });
       }
@@ -190,13 +200,30 @@ class AttentionJob {
     }
   }
 
+  // The second product sums over rows, so a word must hold two rows' values. Each pair of rows
+  // replaces the first of them, with a vector of even columns and then one of odd columns.
+  void pair_rows(int rows) {
+    for (int r = 0; r < rows; r += 2) {
+      for (int h = 0; h < heads_; h += kLanes) {
+        const F32 second = r + 1 < rows ? load(&b_->weights[r + 1][h]) : F32{};
+        store(&b_->weights[r][h], pack_bf16({load(&b_->weights[r][h]), second}));
+      }
+      // Backwards, because the row doubles in place.
+      for (int d = round_up(depth_, kLanes) - kLanes; d >= 0; d -= kLanes) {
+        const U32 first = load<U32>(&b_->rows[r][d]), second = load<U32>(&b_->rows[r + 1][d]);
+        store(&b_->rows[r][2 * d], low_halves(first, second));
+        store(&b_->rows[r][2 * d + kLanes], high_halves(first, second));
+      }
+    }
+  }
+
   // A panel of the rows stays in L1 for all heads.
-  void accumulate(int rows, bool is_first) {
+  void accumulate(int depth, bool is_first) {
     for (int column = 0; column < size_; column += kPanel) {
       for_row_tiles(round_up(heads_, 2), [&](auto height, int64_t head) PK_INLINE_LAMBDA {
         Tile<decltype(height)::value> tile = {};
-        tile.template add_product<Fp32Words, 1, kHeads, kPitch>(&b_->weights[0][head],
-                                                                &b_->rows[0][column], rows);
+        tile.template add_product<Words, 1, Words::kValues * kHeads, Words::kValues * kPitch>(
+            &b_->weights[0][head], &b_->rows[0][column], depth);
         tile.each([&](F32 sum, int h, int lane) PK_INLINE_LAMBDA {
           float* at = &b_->sums[head + h][column + lane];
           store(at, is_first ? sum : fma(load(at), splat(b_->fade[head + h]), sum));
@@ -207,6 +234,7 @@ class AttentionJob {
 
   const pk_sparse_attention_args& a_;
   const int size_;
+  const int depth_;  // the size in words
   Buffers* const b_;
   int heads_ = 0;  // of the present task
 };
@@ -214,6 +242,6 @@ class AttentionJob {
 }  // namespace
 
 extern const Kernel<pk_sparse_attention_args> kSparseAttention =
-    kernel_of<AttentionJob, pk_sparse_attention_args>(true);
+    kernel_by_words<AttentionJob, pk_sparse_attention_args, true>();
 
 }  // namespace pk::PK_ISA

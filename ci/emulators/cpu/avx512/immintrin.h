@@ -1,4 +1,4 @@
-// AVX-512 for a machine that lacks it: SIMDe's models of the intrinsics, and the three that it has
+// AVX-512 for a machine that lacks it: SIMDe's models of the intrinsics, and the four that it has
 // none for, written from Intel's pseudocode.
 #pragma once
 
@@ -18,6 +18,7 @@
 #undef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(values, rounding) model_cvtps_ph<rounding>(values)
 #define _mm512_cvtne2ps_pbh model_cvtne2ps_pbh
+#define _mm512_cvtepu8_epi32 model_cvtepu8_epi32
 #define _mm512_stream_ps model_stream_ps
 
 template <int kRounding>
@@ -46,6 +47,14 @@ static inline __m512bh model_cvtne2ps_pbh(__m512 high, __m512 low) {
   }
   __m512bh result;
   __builtin_memcpy(&result, rounded, sizeof result);
+  return result;
+}
+
+static inline __m512i model_cvtepu8_epi32(__m128i bytes) {
+  const __m256i halves[2] = {_mm256_cvtepu8_epi32(bytes),
+                             _mm256_cvtepu8_epi32(_mm_srli_si128(bytes, 8))};
+  __m512i result;
+  __builtin_memcpy(&result, halves, sizeof result);
   return result;
 }
 
