@@ -45,24 +45,35 @@ class WholeExperts(nn.Module):
     # Which experts run depends on the data.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def weighted_sum(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """[T, hidden] in fp32 or wider, from each token's [T, k] experts and their weights."""
-        total = torch.zeros_like(hidden, dtype=torch.promote_types(hidden.dtype, torch.float32))
-        chosen, order = choices.flatten().sort(stable=True)
-        numbers, counts = torch.unique_consecutive(chosen, return_counts=True)
-        tokens, shares = order // choices.shape[1], weights.flatten()[order, None].to(total.dtype)
-        end = 0
-        for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
-            own, end = slice(end, end + count), end + count
-            if (expert := self._modules.get(str(number))) is not None:
-                output = self._run(expert, hidden[tokens[own]])
-                total.index_add_(0, tokens[own], output * shares[own])
-        return total
+        return routed_sum(hidden, choices, weights, self._run, lambda n: str(n) in self._modules)
 
-    def _run(self, expert: Any, rows: Tensor) -> Any:
+    def _run(self, number: int, rows: Tensor) -> Any:
+        expert: Any = self._modules[str(number)]
         gate, up = expert.w1(rows), expert.w3(rows)
         if self.limit is not None:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         return expert.w2(self.act_fn(gate) * up)
+
+
+def routed_sum(
+    hidden: Tensor,
+    choices: Tensor,
+    weights: Tensor,
+    run: Callable[[int, Tensor], Tensor],
+    has_expert: Callable[[int], bool],
+) -> Tensor:
+    """[T, hidden] in fp32 or wider, from each token's [T, k] experts and their weights."""
+    total = torch.zeros_like(hidden, dtype=torch.promote_types(hidden.dtype, torch.float32))
+    chosen, order = choices.flatten().sort(stable=True)
+    numbers, counts = torch.unique_consecutive(chosen, return_counts=True)
+    tokens, shares = order // choices.shape[1], weights.flatten()[order, None].to(total.dtype)
+    end = 0
+    for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
+        own, end = slice(end, end + count), end + count
+        if has_expert(number):
+            output = run(number, hidden.index_select(0, tokens[own]))
+            total.index_add_(0, tokens[own], output * shares[own])
+    return total
 
 
 def stacked_experts(model: nn.Module) -> dict[str, Any]:

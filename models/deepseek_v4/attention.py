@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ... import ops
 from . import selection
+from .devices import has_attention_kernel
 from .norms import Rotation, normalise, rotate
 
 
@@ -55,7 +56,7 @@ def attend(
         # Under autocast, the cache may be wider than the queries.
         shared = {n: t.to(queries.dtype) if t.is_floating_point() else t for n, t in shared.items()}
         tables = {name: table[:, tile].flatten(0, 1) for name, table in per_query.items()}
-        operators: Any = ops if selection.has_kernels(queries) else ops.reference
+        operators: Any = ops if has_attention_kernel(queries) else ops.reference
         heads = operators.sparse_attention(
             queries.flatten(0, 1),
             sinks=attention.sinks.detach(),

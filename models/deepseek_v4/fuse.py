@@ -15,6 +15,7 @@ from ..tiny import shrink, small_session
 from ..versions import check_on_untested_release
 from . import TINY_SETTINGS, is_decoder
 from .connections import FusedHead
+from .experts import LoopedExperts
 from .layers import FusedLayer, SparseAttention, SparseDecoder
 
 _STAND_INS = {
@@ -24,7 +25,7 @@ _STAND_INS = {
 }
 _CPU_STAND_INS: dict[str, type[StandIn]] = {
     "DeepseekV4HyperHead": FusedHead,
-    "DeepseekV4Experts": Fp32Matmuls,
+    "DeepseekV4Experts": LoopedExperts,
     "DeepseekV4TopKRouter": Fp32Matmuls,
     "DeepseekV4HashRouter": Fp32Matmuls,
     "DeepseekV4GroupedLinear": Fp32Matmuls,

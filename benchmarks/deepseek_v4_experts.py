@@ -1,0 +1,75 @@
+"""One layer's routed experts at V4-Flash's widths: packed, beside the same weights in bf16.
+
+Each call routes its tokens anew, so the weights come from memory, as in a whole model.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from transformers import DeepseekV4Config
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Experts
+
+from prefillkit.bench.command import cpu_model
+from prefillkit.bench.timing import time_in_turns, warm_heap
+from prefillkit.models.deepseek_v4.experts import LoopedExperts
+from prefillkit.models.experts import WholeExperts
+from prefillkit.models.quantized import BLOCKS, FP4, Format
+from prefillkit.ops.packed_linear.reference import unpack
+
+CPU, BF16 = torch.device("cpu"), torch.bfloat16
+
+
+def build(config: Any) -> dict[str, Callable[..., torch.Tensor]]:
+    with torch.device("meta"):
+        stock = DeepseekV4Experts(config).to(BF16)
+    format = Format(FP4, torch.uint8, BLOCKS[FP4])
+    packed: Any = WholeExperts(stock, range(stock.num_experts), lambda _: format)
+    for module in (stock, packed):
+        module.to_empty(device=CPU)
+    for number in range(stock.num_experts):
+        linears = (packed.get_submodule(f"{number}.{name}") for name in ("w1", "w3", "w2"))
+        places = *stock.gate_up_proj[number].chunk(2), stock.down_proj[number]
+        for linear, place in zip(linears, places, strict=True):
+            place.copy_(unpack(linear.codes.random_(256), linear.scales.random_(118, 122), BF16))
+    return {"stock bf16": stock, "patched bf16": LoopedExperts(stock, None), "FP4": packed}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--experts", type=int, default=32)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 8])
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args()
+    warm_heap()
+    config = DeepseekV4Config(n_routed_experts=options.experts, experts_implementation="grouped_mm")
+    layers = build(config)
+
+    def inputs(tokens: int) -> tuple[torch.Tensor, ...]:
+        weights, choices = torch.rand(tokens, options.experts).topk(config.num_experts_per_tok)
+        return torch.randn(tokens, config.hidden_size, dtype=BF16), choices, weights.to(BF16)
+
+    def step(name: str, tokens: int) -> object:
+        return layers[name](*inputs(tokens))
+
+    sample = inputs(2)
+    stock, packed = (layers[name](*sample).float() for name in ("stock bf16", "FP4"))
+    if not (packed - stock).norm() < 0.02 * stock.norm():
+        raise SystemExit("the packed experts compute something else")
+    title = f"ms a step; {cpu_model()}, {torch.get_num_threads()} threads"
+    table = Table("tokens", *layers, "over stock", "over patched", title=title)
+    for tokens in options.tokens:
+        timings = time_in_turns({n: partial(step, n, tokens) for n in layers}, options.rounds, CPU)
+        times = (f"{timings.median(name) * 1e3:.1f}" for name in layers)
+        ratios = (f"{timings.ratio(name, to='FP4'):.2f}x" for name in layers if name != "FP4")
+        table.add_row(str(tokens), *times, *ratios)
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()
