@@ -22,7 +22,7 @@ from transformers import DynamicCache
 import prefillkit
 from prefillkit.distributed import init_mesh, parallelize, plan_prefill
 
-SPEEDUP_TARGET = 1.6
+SPEEDUP_TARGETS = {"stock": 1.6, "patched": 1.7}
 QWEN_SPEEDUP_TARGET = 1.5
 TRAFFIC_TARGET = 10
 PLAN_TARGET_MS = 20
@@ -77,21 +77,23 @@ def time_in_turns(runs: dict[str, tuple[Any, list[int]]], tokens: int, rounds: i
 
 
 def time_deepseek(tokens: int, rounds: int) -> Timings:
-    alone, both = init_mesh(dp_size=2), init_mesh(cp_size=2)
     runs = {
         "stock": (models.deepseek_small(), [128, 256, 512]),
-        "cp1": (parallelize(models.deepseek_small(), alone), [512, 1024]),
-        "cp2": (parallelize(models.deepseek_small(), both), [1024, 2048]),
+        "patched": (prefillkit.patch(models.deepseek_small()), [1024, 2048]),
+        "cp2": (split_over_all(models.deepseek_small(), split="zigzag"), [2048, 4096]),
     }
     return time_in_turns(runs, tokens, rounds)
 
 
 def speed(tokens: int = 4096, rounds: int = 3) -> bool:
-    """DeepSeek-V4's prefill at cp 2, against stock transformers running on both cores at once."""
+    """DeepSeek-V4's prefill at cp 2, against stock and patched models running on both cores at once."""
     best = on_ranks(2, time_deepseek, tokens, rounds)[0]
-    print(f"cp2 is {best['cp1'] / best['cp2']:.2f}x cp1, which has the same tiled attention")
-    ratio = best["stock"] / best["cp2"]
-    return verdict(f"cp2 is {ratio:.2f}x stock, target {SPEEDUP_TARGET}x", ratio >= SPEEDUP_TARGET)
+    met = [
+        verdict(f"cp2 is {ratio:.2f}x {name}, target {target}x", ratio >= target)
+        for name, target in SPEEDUP_TARGETS.items()
+        for ratio in [best[name] / best["cp2"]]
+    ]
+    return all(met)
 
 
 def count_traffic(build: Callable[[], Any], exchange: str, tokens: int) -> list[int]:

@@ -52,11 +52,12 @@ def bytes_written() -> int:
     return _proc_field("io", "wchar")
 
 
-def peak_memory(work: Callable[[], object]) -> int:
+def peak_memory(work: Callable[[], object], *, only_live: bool = True) -> int:
     """How far the process's resident memory rises, in bytes."""
     libc = ctypes.CDLL(None)
-    # Freed tensors then go straight back to the kernel, so resident memory is live memory.
-    libc.mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
+    if only_live:
+        # Freed tensors then go straight back to the kernel, which slows the work.
+        libc.mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
     libc.malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _proc_field("status", "VmRSS")

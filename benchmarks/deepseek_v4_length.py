@@ -31,14 +31,16 @@ MODELS = {"small": models.deepseek_small, "narrow-indexer": models.deepseek_narr
 Point = tuple[int, float, float]
 
 
-def measure(model_name: str, kind: str, tokens: int, counts_memory: bool) -> float:
-    """Seconds or MiB. They take a run each, because counting memory slows the allocator."""
+def measure(model_name: str, kind: str, tokens: int) -> tuple[float, float]:
+    """Seconds, and the rise of resident memory in MiB."""
     change, ranks, chunk = KINDS[kind]
     torch.set_num_threads(2 // ranks)
     model = change(MODELS[model_name]())
-    prefill(model, prompt(chunk), chunk)
+    prefill(model, prompt(300), chunk)
     work = partial(prefill, model, prompt(tokens), chunk)
-    return peak_memory(work) / MIB if counts_memory else max(seconds(work))
+    times: list[float] = []
+    peak = peak_memory(lambda: times.extend(seconds(work)), only_live=False)
+    return max(times), peak / MIB
 
 
 def plot(path: Path, curves: dict[str, list[Point]]) -> None:
@@ -61,7 +63,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="small")
     parser.add_argument("--kinds", choices=KINDS, nargs="+", default=list(KINDS))
-    parser.add_argument("--lengths", type=int, nargs="+", default=[4096, 16384, 32768, 131072])
+    parser.add_argument(
+        "--lengths", type=int, nargs="+", default=[2048, 8192, 16384, 32768, 131072]
+    )
     parser.add_argument("--stock-limit", type=int, default=32768, help="stock's longest prompt")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
@@ -69,8 +73,8 @@ def main() -> None:
     for tokens in options.lengths:
         for kind in curves:
             if kind != "stock" or tokens <= options.stock_limit:
-                run = partial(on_ranks, KINDS[kind][1], measure, options.model, kind, tokens)
-                taken, peak = max(run(False)), max(run(True))
+                by_rank = on_ranks(KINDS[kind][1], measure, options.model, kind, tokens)
+                taken, peak = map(max, zip(*by_rank, strict=True))
                 print(f"{kind:10}{tokens:7} tokens {taken:7.2f} s {peak:6.0f} MiB", flush=True)
                 curves[kind].append((tokens, taken, peak))
     if options.plot:

@@ -68,6 +68,7 @@ def attend(
         heads = _rotate_(heads.view(queries.shape), cos, -sin)
         groups = heads.reshape(*heads.shape[:2], config.o_groups, -1)
         output[:, tile] = attention.o_a_proj(groups).flatten(2)
+        del queries, heads, groups
     return output
 
 

@@ -12,6 +12,8 @@ from ..experts import routed_sum
 from ..linear import fastest_linear
 from ..stand_in import StandIn, suit_cpu_kernels
 
+_PLAIN_TORCH = ("auto", "grouped_mm", "batched_mm", "eager", None)
+
 
 class LoopedExperts(StandIn):
     """Stands in for the forward of a DeepseekV4Experts."""
@@ -28,7 +30,7 @@ class LoopedExperts(StandIn):
     def _suits(self, hidden: Tensor, weights: Tensor) -> bool:
         experts = self.layer
         return (
-            experts.config._experts_implementation in ("grouped_mm", "batched_mm", "eager", None)
+            experts.config._experts_implementation in _PLAIN_TORCH
             and suit_cpu_kernels(hidden, weights, experts.gate_up_proj, experts.down_proj)
             and not torch.is_autocast_enabled("cpu")
         )

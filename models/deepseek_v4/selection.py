@@ -9,8 +9,9 @@ from ... import ops
 from ...ops.runtime.checks import FLOATS
 from .norms import Rotation, rotate
 
-# At V4-Flash's widths, the queries of this many tokens take 32 MiB in fp32.
-_TILE_TOKENS = 256
+# At V4-Flash's widths, the queries of this many tokens take 26 MiB in fp32. From 32 MiB, malloc
+# would map fresh pages for each tile.
+_TILE_TOKENS = 208
 # The most products that the plain path holds at once, unless one column of queries has more.
 _PLAIN_PRODUCTS = 2**24
 _MAX_HEAD_SIZE = 512

@@ -163,6 +163,7 @@ def test_prefill_and_decode_run_the_fused_kernels():
         calls = kernel_calls(lambda ids=ids: patched()(ids, cache=cache))
         assert [calls[name] for name in names] == [7, 6, 3]
         assert calls["norm_rope"] == 13
+        assert calls["aten::index_add_"] >= 6, "the experts run one at a time"
 
 
 def test_at_flashs_indexer_only_near_ties_differ(monkeypatch):
