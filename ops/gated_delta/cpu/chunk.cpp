@@ -2,15 +2,16 @@
 //
 // The unit of work is one panel of one head's state, carried through a whole sequence. Each worker
 // takes an equal run of units, so even a single head feeds several threads, and no result depends
-// on the split. Units that share a key head advance together, chunk by chunk, sharing the Q/K work.
-// chunk_math.h has the arithmetic.
+// on the split. Neighbouring units advance together, chunk by chunk. Those of one key head share
+// the Q/K work, and all share a token's pages, which saves TLB misses. chunk_math.h has the
+// arithmetic.
 #include "chunk_math.h"
 
 namespace pk::PK_ISA {
 namespace {
 
-// The fp32 state that advances together stays within half of a small L2.
-constexpr int64_t kResidentStateBytes = 256 << 10;
+// The state that advances together stays within half of L2, which has 1 MiB or more with AVX-512.
+constexpr int64_t kResidentStateBytes = (kLanes == 16 ? 512 : 256) << 10;
 // Loading and storing a state costs about as much as this many tokens.
 constexpr int64_t kStateCostInTokens = 6;
 
@@ -28,7 +29,8 @@ class ChunkJob {
         shape_(args),
         key_rows_(round_up(shape_.key_size, kPairLanes)),
         head_panels_(ceil_div(shape_.value_size, kPanel)),
-        resident_(min(shape_.group * head_panels_, kResidentStateBytes / (key_rows_ * kPanel * 4))),
+        resident_(min(shape_.heads * head_panels_,
+                      kResidentStateBytes / (key_rows_ * kPanel * (kPaired ? 6 : 4)))),
         chunk_(arena.take<Chunk<Words>>()),
         values_(arena.take(resident_ * key_rows_ * kPanel)),
         words_(kPaired ? arena.take(resident_ * key_rows_ / 2 * kPanel) : values_) {}
@@ -87,8 +89,10 @@ class ChunkJob {
     }
     const int64_t group_units = shape_.group * head_panels_;
     while (units.begin < units.end) {
-      const int64_t group_end = round_up(units.begin + 1, group_units);
-      const Range together{units.begin, min(min(units.end, group_end), units.begin + resident_)};
+      Range together{units.begin, min(units.end, units.begin + resident_)};
+      // A key head is cut only if it does not fit, since each part repeats its Q/K work.
+      const int64_t whole_groups = together.end / group_units * group_units;
+      if (together.end < units.end && whole_groups > units.begin) together.end = whole_groups;
       for (int64_t unit = together.begin; unit < together.end; ++unit) {
         load_panel(panel(unit - together.begin), from, unit);
       }
@@ -106,27 +110,36 @@ class ChunkJob {
   }
 
   void scan(Span span, Range units) {
-    const int64_t key_head = units.begin / head_panels_ / shape_.group;
+    const int64_t group_units = shape_.group * head_panels_;
     for (int64_t done = 0; done < span.length; done += kLength) {
       const Span now{span.batch, span.first + done, min(kLength, span.length - done)};
       const Span next{span.batch, now.first + kLength,
                       clamp_index(span.length - done - kLength, 0, kLength)};
-      for (int64_t i = 0; i < now.length; ++i) {
-        chunk_->stage_token(i, row_of(a_.q, 3, now.batch, now.first + i, key_head),
-                            row_of(a_.k, 3, now.batch, now.first + i, key_head), shape_.key_size);
-      }
-      chunk_->prepare_keys(now.length, a_.scale, a_.l2norm);
-
       for (int64_t unit = units.begin; unit < units.end;) {
-        const int64_t head = unit / head_panels_, end = min(units.end, (head + 1) * head_panels_);
-        run_head(now, next, head, {unit, end}, units);
+        const int64_t end = min(units.end, round_up(unit + 1, group_units));
+        run_group(now, next, {unit, end}, units.begin);
         unit = end;
       }
     }
   }
 
-  // One chunk of those panels of a head that are among `all`, the units advancing together.
-  void run_head(Span now, Span next, int64_t head, Range units, Range all) {
+  // One chunk of units that share a key head. `first` is the unit in the first panel.
+  void run_group(Span now, Span next, Range units, int64_t first) {
+    const int64_t key_head = units.begin / head_panels_ / shape_.group;
+    for (int64_t i = 0; i < now.length; ++i) {
+      chunk_->stage_token(i, row_of(a_.q, 3, now.batch, now.first + i, key_head),
+                          row_of(a_.k, 3, now.batch, now.first + i, key_head), shape_.key_size);
+    }
+    chunk_->prepare_keys(now.length, a_.scale, a_.l2norm);
+    for (int64_t unit = units.begin; unit < units.end;) {
+      const int64_t head = unit / head_panels_, end = min(units.end, (head + 1) * head_panels_);
+      run_head(now, next, head, {unit, end}, units, unit - first);
+      unit = end;
+    }
+  }
+
+  // One chunk of those panels of a head that are among `all`, the units of its key head.
+  void run_head(Span now, Span next, int64_t head, Range units, Range all, int64_t first_panel) {
     const int64_t column = units.begin % head_panels_ * kPanel, panels = units.end - units.begin;
     const int64_t columns = min(panels * kPanel, shape_.value_size - column);
     read_gates(chunk_->g, chunk_->beta, a_, now.batch, now.first, head, now.length);
@@ -151,8 +164,7 @@ class ChunkJob {
     }
     lookahead.spread_over(panels * chunk_->tiles_per_panel());
 
-    for (int64_t p = 0; p < panels; ++p)
-      chunk_->advance(panel(units.begin - all.begin + p), p * kPanel);
+    for (int64_t p = 0; p < panels; ++p) chunk_->advance(panel(first_panel + p), p * kPanel);
     for (int64_t i = 0; i < now.length; ++i) {
       write_row(row_of(a_.out, 3, now.batch, now.first + i, head, column), chunk_->values[i],
                 columns);
