@@ -86,7 +86,7 @@ def time_deepseek(tokens: int, rounds: int) -> Timings:
 
 
 def speed(tokens: int = 4096, rounds: int = 3) -> bool:
-    """DeepSeek-V4's prefill at cp 2, against stock and patched models running on both cores at once."""
+    """DeepSeek-V4's prefill at cp 2, against stock and patched models on both cores at once."""
     best = on_ranks(2, time_deepseek, tokens, rounds)[0]
     met = [
         verdict(f"cp2 is {ratio:.2f}x {name}, target {target}x", ratio >= target)

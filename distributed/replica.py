@@ -95,6 +95,10 @@ class Replica:
         """Raise on every rank unless all are at this step, with the same fields."""
         self._meet({"step": step, "fields": fields or {}})
 
+    def holds_on_all(self, claim: str, holds: bool) -> bool:
+        self.require_same(f"a vote on whether {claim}")
+        return all(self._gather_number(int(holds)))
+
     def agree(self, value: Tensor) -> Tensor:
         """The first rank's value: broadcast over TP, then over CP."""
         if not self._groups:

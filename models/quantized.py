@@ -9,8 +9,7 @@ from ..ops.packed_linear import packed_linear, reference
 from .stand_in import needs_gradients
 
 FP8, FP4 = torch.float8_e4m3fn, torch.int8
-#: The rows and columns under one scale, in the formats that `packed_linear` reads.
-BLOCKS = {FP8: (128, 128), FP4: (1, 32)}
+BLOCKS = reference.BLOCKS
 
 Shape = tuple[int, ...]
 

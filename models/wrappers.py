@@ -4,17 +4,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-# PEFT methods that change what a layer does to each token alone.
-_TOKENWISE_ADAPTERS = (
-    *("LORA", "ADALORA", "LOHA", "LOKR", "OFT", "BOFT", "VERA", "IA3"),
-    *("LN_TUNING", "TRAINABLE_TOKENS"),
-)
+from .tokenwise import ADAPTERS
 
 
 def is_in_layers(adapter_config: Any) -> bool:
     """Whether an adapter is known to need nothing but its layer's input, a token at a time."""
     is_activated = getattr(adapter_config, "alora_invocation_tokens", None)
-    return adapter_config.peft_type in _TOKENWISE_ADAPTERS and not is_activated
+    return adapter_config.peft_type in ADAPTERS and not is_activated
 
 
 def inside_peft(model: Any) -> Any:

@@ -70,6 +70,17 @@ class Family(ABC):
     def check(self, model: Any) -> None:  # noqa: B027 (most families accept every model)
         """Refuse a configuration that the mixers would get wrong."""
 
+    def run_prefill(
+        self,
+        decoder: Any,
+        given: dict[str, Any],
+        replica: Replica,
+        kept_rows: int,
+        run: Callable[[dict[str, Any]], Any],
+    ) -> Any:
+        """A family may `run` a long prompt as several split prefills."""
+        return run(given)
+
     @abstractmethod
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
         """The position ids that the stock decoder gives the new tokens if it is given none."""
@@ -108,6 +119,7 @@ class Parallelism:
     exchange: str
     has_tp: bool
     has_ep: bool  # whether experts are spread over the CP ranks
+    loaded_together: bool = False
 
     @property
     def decodes_together(self) -> bool:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ...ops.runtime.checks import in_forward_mode
 from .entry import KEPT_ROWS, Entry, cache_in, tokens_in
 from .expert_parallel import split_experts
 from .family import PACKED, Parallelism, Prefill, replaced_forwards
-from .obstacles import foreign_changes, name_in
+from .obstacles import foreign_changes, name_in, refuse_lost_adapters
 from .segments import Segments
 from .tensor_parallel import Sharder
 
@@ -23,14 +24,21 @@ from .tensor_parallel import Sharder
 class SplitDecoder(Entry):
     def prefill(self, given: dict[str, Any]) -> Any:
         parallelism: Parallelism = self.model._parallelism
-        decoder: Any = self.module
-        kept_rows, tokens, cache = given.pop(KEPT_ROWS, 0), tokens_in(given), cache_in(given)
+        kept_rows, cache = given.pop(KEPT_ROWS, 0), cache_in(given)
         given.pop("past_key_values", None)
         given[CACHE_KEYWORD] = cache
         self._check(given)
         if not can_split(parallelism, self._obstacles(given)):
             return self.previous(**given)
+        run = partial(self._split, kept_rows)
+        return parallelism.family.run_prefill(
+            self.module, given, parallelism.replica, kept_rows, run
+        )
 
+    def _split(self, kept_rows: int, given: dict[str, Any]) -> Any:
+        parallelism: Parallelism = self.model._parallelism
+        decoder: Any = self.module
+        tokens, cache = tokens_in(given), cache_in(given)
         returns_cache = cache is not None or self._option(given, "use_cache")
         returns_dict = self._option(given, "return_dict")
         cache = DynamicCache(config=decoder.config) if cache is None else cache
@@ -69,6 +77,7 @@ class SplitDecoder(Entry):
             raise RuntimeError("context parallelism has no forward-mode derivative")
         if (_position_steps(given) <= 0).any():
             raise ValueError(f"position_ids that restart are not supported: {PACKED}")
+        refuse_lost_adapters(self.model)
         if parallelism.has_tp:
             # Only plans the cuts, which refuses what has been put on the shards since.
             parallelism.family.shard_weights(self.model, Sharder(parallelism.replica, self.model))

@@ -27,6 +27,8 @@ def install(
     refuse_sharded(model)
     family.check(model)
     decoder = family.decoder(model)
+    # Only the loader brings a sharder.
+    loaded_together = sharder is not None
     if has_tp := replica.tp.size() > 1:
         if getattr(model, "is_quantized", False):
             raise ValueError("TP cannot shard a quantized model: dequantize it, or use CP and DP")
@@ -35,7 +37,9 @@ def install(
         sharder.apply()
         refuse_saving(model, "this rank holds only its TP share of the weights")
 
-    model._parallelism = Parallelism(family, replica, split, exchange, has_tp, has_ep)
+    model._parallelism = Parallelism(
+        family, replica, split, exchange, has_tp, has_ep, loaded_together
+    )
     SplitDecoder.install(model, decoder)
     for module in {model, model.model} - {decoder}:
         Entry.install(model, module)

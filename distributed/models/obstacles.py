@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from ...models.experts import WholeExperts
+from ...models.quantized import PackedLinear
 from ...models.stand_in import is_stock
 from ...models.wrappers import is_in_layers
 from .comparison import describe
@@ -47,6 +49,17 @@ def foreign_changes(
     for module in skipped:
         if not is_stock(module) or module._forward_hooks or module._forward_pre_hooks:
             yield f"a hook or another library's forward on {name_in(model, module)}"
+
+
+def refuse_lost_adapters(model: nn.Module) -> None:
+    """PEFT does not know these layers, and leaves out their part of an adapter."""
+    for name, config in getattr(model, "peft_config", {}).items():
+        has_own_layers = any(isinstance(m, PackedLinear | WholeExperts) for m in model.modules())
+        if has_own_layers and not config.is_prompt_learning:
+            raise ValueError(
+                f"the adapter {name!r} cannot reach packed weights or experts that are dealt out "
+                "whole: merge it into the checkpoint, or load with transformers and parallelize"
+            )
 
 
 def adapter_state(model: nn.Module) -> str | None:

@@ -17,6 +17,7 @@ from ...models.checkpoints.filling import Cut
 from ...models.experts import WholeExperts
 from ...models.quantized import PackedLinear
 from ...models.stand_in import has_stock_forward, is_stock
+from ...models.tokenwise import TokenwiseHook
 from ..collectives import check_in
 from ..replica import Replica
 from .obstacles import name_in
@@ -127,7 +128,7 @@ class Sharder:
 
     def _make_whole(self, module: nn.Module, hook: Callable[..., Tensor]) -> None:
         # First of the hooks, so that the others see the whole output.
-        self.later(module.register_forward_hook, partial(hook, self._replica), prepend=True)
+        self.later(module.register_forward_hook, TokenwiseHook(hook, self._replica), prepend=True)
         self._shares.pop(module, None)
 
     def _cut(self, module: nn.Module, name: str, cut: Cut) -> None:

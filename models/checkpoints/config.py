@@ -7,12 +7,14 @@ from typing import Any
 import torch
 import transformers
 from transformers import GenerationConfig
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
 
+from ..checks import check_choice
 from ..quantized import BLOCKS, FP4, FP8, Format
 from .files import Files, read_json
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ADVICE = "load it with transformers, and call parallelize"
 
 
 @dataclass(frozen=True)
@@ -24,27 +26,34 @@ class Quantization:
 
 
 def read_settings(files: Files) -> dict[str, Any]:
-    return read_json(files.require(CONFIG_NAME))
+    settings = read_json(files.require(CONFIG_NAME))
+    # transformers would read each of these, and so give another model.
+    if other := settings.get("transformers_weights"):
+        raise ValueError(f"{CONFIG_NAME} sets transformers_weights to {other!r}; {_ADVICE}")
+    if files.find(ADAPTER_CONFIG_NAME):
+        raise ValueError(f"{files.name} has an adapter, in {ADAPTER_CONFIG_NAME}; {_ADVICE}")
+    return settings
 
 
 def quantization_in(settings: Mapping[str, Any]) -> Quantization | None:
     given = settings.get("quantization_config")
     if not given:
         return None
-    method = given.get("quant_method") if isinstance(given, dict) else given
-    if method != "fp8":
+    if not isinstance(given, dict):
+        raise ValueError(f"{CONFIG_NAME}'s quantization_config is {given!r}, expected an object")
+    if (method := given.get("quant_method")) != "fp8":
         raise ValueError(
-            f"{CONFIG_NAME}'s quant_method is {method!r}, expected 'fp8' or no quantization; "
-            "load it with transformers, and call parallelize"
+            f"{CONFIG_NAME}'s quant_method is {method!r}, expected 'fp8' or none; {_ADVICE}"
         )
     block = given.get("weight_block_size") or list(BLOCKS[FP8])
     is_pair = isinstance(block, list) and len(block) == 2
     if not is_pair or not all(isinstance(side, int) and side > 0 for side in block):
         raise ValueError(f"{CONFIG_NAME}'s weight_block_size is {block!r}, expected two sizes")
     scales = torch.uint8 if given.get("scale_fmt") == "ue8m0" else torch.float32
-    has_fp4 = (settings.get("expert_dtype") or given.get("expert_dtype")) == "fp4"
+    kind = settings.get("expert_dtype") or given.get("expert_dtype") or "fp8"
+    check_choice(f"{CONFIG_NAME}'s expert_dtype", kind, ("fp4", "fp8"))
     fp8_experts = Format(FP8, torch.float32, tuple(block))
-    experts = Format(FP4, torch.uint8, BLOCKS[FP4]) if has_fp4 else fp8_experts
+    experts = Format(FP4, torch.uint8, BLOCKS[FP4]) if kind == "fp4" else fp8_experts
     return Quantization(Format(FP8, scales, tuple(block)), experts)
 
 
@@ -64,6 +73,10 @@ def empty_model(class_name: str, settings: Mapping[str, Any], dtype: torch.dtype
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         raise ValueError(f"{CONFIG_NAME} does not describe a {class_name} ({cause})") from error
+    if dtype not in DTYPES:
+        raise ValueError(
+            f"{CONFIG_NAME}'s dtype is {dtype}, expected {', '.join(map(str, DTYPES))}"
+        )
     kept = model._keep_in_fp32_modules_strict or ()
     for name, parameter in model.named_parameters():
         if any(part in name for part in kept):

@@ -58,7 +58,9 @@ def _collapse(connection: Any, streams: Tensor) -> tuple[Tensor, ...]:
 
 
 def _expand(streams: Tensor, update: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    # A hook or the cache may have brought in something that needs gradients.
-    tensors = streams, update, post, comb
+    # A hook may have returned something that broadcasts, or that needs gradients.
+    batch, length, count, width = streams.shape
+    update, post = update.expand(batch, length, width), post.expand(batch, length, count)
+    tensors = streams, update, post, comb.expand(batch, length, count, count)
     expand = hyper_expand if suit_cpu_kernels(*tensors) else reference.hyper_expand
     return expand(*(tensor.flatten(0, 1) for tensor in tensors)).view(streams.shape)

@@ -16,7 +16,7 @@ from ...ops.runtime.checks import in_forward_mode
 from ..arguments import DECODER_KEYWORDS, INERT_IN_DECODERS, Arguments
 from ..stand_in import StandIn, forward_attribute, is_hooked, is_stock, needs_gradients
 from .attention import View, attend, skipped_modules
-from .chunks import chunk_size, run_in_chunks
+from .chunks import can_cut, chunk_size, run_in_chunks
 from .connections import run_layer
 from .request import CACHE_NAMES, Request
 from .streams import extend_stream, kv_rows, streams_of
@@ -39,7 +39,7 @@ class SparseDecoder(StandIn):
             message = f"prefillkit does not know {unknown}, so the slower stock attention runs"
             warnings.warn(message, stacklevel=1)
         elif (masks := self._masks(request := Request(self.layer.config, given))) is not None:
-            if size := chunk_size(self.layer, request):
+            if (size := chunk_size(self.layer, request.tokens)) and can_cut(self.layer, request):
                 return run_in_chunks(request, size, self._run_chunk)
             return self.stock(**given | {"attention_mask": masks})
         return self.stock(*args, **kwargs)

@@ -12,7 +12,7 @@ import tests.distributed.deepseek  # noqa: F401 (skips this file on an older tra
 from prefillkit import distributed, ops, patch, unpatch
 from prefillkit.distributed import parallelize
 from prefillkit.distributed.models.deepseek_v4 import exchange
-from prefillkit.models.deepseek_v4 import selection
+from prefillkit.models.deepseek_v4 import chunks, selection
 from tests.distributed import deepseek
 from tests.distributed.deepseek import (
     cache_state,
@@ -321,3 +321,31 @@ def scored_keys(split):
 def test_zigzag_evens_out_the_indexers_work(world, split, least, most):
     counts = world(2).run(scored_keys, split)
     assert least <= max(counts) / min(counts) <= most
+
+
+def in_chunks(cp, hooked_rank):
+    model, ids, mask = (
+        parallelize(deepseek.build(), mesh(cp=cp)),
+        tokens(2, 37),
+        left_padding([37, 9]),
+    )
+    if torch.distributed.get_rank() == hooked_rank:
+        model.model.norm.register_forward_hook(lambda *_: None)
+    wanted = stock()(ids, mask).logits
+    with (
+        mock.patch.multiple(chunks, _STREAM_BYTES=0, _LEAST_COLUMNS=16 // cp),
+        mock.patch.object(
+            exchange, "create_compression_mask", wraps=exchange.create_compression_mask
+        ) as prefills,
+    ):
+        for kept in (0, 1, 7):
+            assert_same(model(ids, mask, logits_to_keep=kept).logits, wanted[:, -kept:])
+        count = prefills.call_count
+        request = REQUESTS["padded prefix"]
+        assert_same(serve(model, request, cache_state), expected(request))
+    return count
+
+
+@pytest.mark.parametrize(("cp", "hooked_rank", "prefills"), [(2, None, 9), (1, None, 9), (2, 1, 3)])
+def test_a_long_prompt_is_cut_on_all_ranks_or_none(world, cp, hooked_rank, prefills):
+    assert world(2).run(in_chunks, cp, hooked_rank) == [prefills] * 2

@@ -188,6 +188,7 @@ def dangle(path):
         ("config.json", lambda path: path.unlink()),
         ("config.json", lambda path: cut(path, 50)),
         ("config.json", dangle),
+        ("adapter_config.json", lambda path: path.write_text("{}")),
         ("generation_config.json", lambda path: path.write_text("[]")),
     ],
 )
@@ -195,6 +196,32 @@ def test_one_ranks_bad_file_is_named_on_all(world, folders, tmp_path, file, dama
     broken = shutil.copytree(folders["fp4"], tmp_path / "copy")
     damage(broken / file)
     assert world(2).run(refuse, [folders["fp4"], broken], file, [{}, {}])[0] is RankMismatchError
+
+
+def load_drafts(folders):
+    model = from_pretrained(folders[0], mesh())
+    with pytest.raises((OSError, RankMismatchError), match=r"mtp\.safetensors"):
+        distributed.MtpDraft.from_pretrained(folders[dist.get_rank()], model)
+    distributed.MtpDraft.from_pretrained(folders[0], model)
+
+
+def test_one_ranks_cut_draft_is_named_on_all(world, folders, tmp_path):
+    broken = shutil.copytree(folders["fp4"], tmp_path / "copy")
+    cut(broken / "mtp.safetensors", -1)
+    world(2).run(load_drafts, [folders["fp4"], broken])
+
+
+def adapt(folder):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(from_pretrained(folder, mesh()), LoraConfig(target_modules="all-linear"))
+    with torch.no_grad(), pytest.raises(ValueError, match="cannot reach packed weights"):
+        model(tokens(1, 5))
+
+
+def test_an_adapter_that_would_be_dropped_is_refused(world, folders):
+    pytest.importorskip("peft")
+    world(2).run(adapt, folders["fp4"])
 
 
 W2, WKV = "layers.1.ffn.experts.5.w2", "layers.2.attn.wkv"
@@ -219,6 +246,10 @@ W2, WKV = "layers.1.ffn.experts.5.w2", "layers.2.attn.wkv"
         ({}, {"model_type": "llama"}, "model_type is 'llama'"),
         ({}, {"hidden_size": "wide"}, "config.json does not describe"),
         ({}, {"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
+        ({}, {"quantization_config": "fp8"}, "quantization_config is 'fp8'"),
+        ({}, {"expert_dtype": "nvfp4"}, "expert_dtype is 'nvfp4'"),
+        ({}, {"dtype": "float64"}, "dtype is torch.float64"),
+        ({}, {"transformers_weights": "other.safetensors"}, "sets transformers_weights"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_named(world, tmp_path, changes, settings, message):

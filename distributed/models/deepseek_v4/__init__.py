@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from ....models.deepseek_v4 import TINY_SETTINGS
 from ....models.deepseek_v4.attention import skipped_modules
+from ....models.deepseek_v4.chunks import can_cut, chunk_size, run_in_chunks
 from ....models.deepseek_v4.connections import FusedHead, run_layer
 from ....models.deepseek_v4.fuse import fuse
+from ....models.deepseek_v4.request import Request
 from ....models.stand_in import can_skip, has_stand_in
+from ...replica import Replica
 from ..family import Family, Forwards, Prefill
 from ..tensor_parallel import Sharder
 from .attention import SplitAttention
@@ -24,6 +27,21 @@ class DeepseekV4(Family):
         *("q_a_proj", "q_b_proj", "self_attn.kv_proj", "o_a_proj", "o_b_proj"),
         *(f"shared_experts.{name}_proj" for name in ("gate", "up", "down")),
     )
+
+    def run_prefill(
+        self,
+        decoder: Any,
+        given: dict[str, Any],
+        replica: Replica,
+        kept_rows: int,
+        run: Callable[[dict[str, Any]], Any],
+    ) -> Any:
+        request = Request(decoder.config, given)
+        size = chunk_size(decoder, request.tokens, replica.cp.size())
+        # One rank alone may have a hook.
+        if size and replica.holds_on_all("the prompt can be cut", can_cut(decoder, request)):
+            return run_in_chunks(request, size, run, kept_rows)
+        return run(given)
 
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
         if set(decoder.config.layer_types) == {"sliding_attention"}:

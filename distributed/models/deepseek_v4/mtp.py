@@ -1,9 +1,11 @@
 """The MTP draft and the speculative loop, for a model that may be parallelized."""
 
 import inspect
+import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from ....models.deepseek_v4 import speculative
-from ....models.deepseek_v4.draft import Checkpoint, Draft, DraftOutput
+from ....models.deepseek_v4.draft import Checkpoint, Draft, DraftOutput, target_in
 from ....models.experts import is_packed
 from ....models.quantized import Format
 from ....models.tiny import shrink
@@ -28,6 +30,9 @@ from ..segments import Segments
 from ..tensor_parallel import Sharder
 from . import FAMILY, shard_layer
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 _Arguments = ParamSpec("_Arguments")
 
 
@@ -43,6 +48,19 @@ class MtpDraft(Draft):
         check_on_untested_release("speculative loop", self._compare_on_tiny_model)
         self._is_sharded = False
         self._follow_mesh()
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_folder: str | os.PathLike[str], model: Any, *, revision: str | None = None
+    ) -> "Self":
+        """Load the `mtp.0.*` weights of a checkpoint in DeepSeek's layout, in the model's dtype.
+
+        If the ranks loaded the model together, they must load its draft together, and fail so.
+        """
+        parallelism = parallelism_of(target_in(model))
+        replica = parallelism.replica if parallelism and parallelism.loaded_together else None
+        with replica.call("the draft's from_pretrained", dict) if replica else nullcontext():
+            return super().from_pretrained(name_or_folder, model, revision=revision)
 
     @wraps(Draft.forward)
     def forward(self, *args: Any, **kwargs: Any) -> DraftOutput:

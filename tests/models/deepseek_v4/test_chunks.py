@@ -7,7 +7,7 @@ from transformers import DynamicCache
 import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
 from prefillkit import patch
 from prefillkit.models.deepseek_v4 import chunks
-from tests.distributed.deepseek import VOCABULARY, build, cache_state, stock
+from tests.distributed.deepseek import SLIDING, VOCABULARY, build, cache_state, stock
 from tests.distributed.serving import REQUESTS, assert_same, left_padding, serve, tokens
 from tests.models.deepseek_v4.test_layers import patched, sparse_calls
 
@@ -55,6 +55,40 @@ def test_a_hook_sees_the_whole_prompt():
     model.model.layers[2].mlp.register_forward_hook(lambda _, __, out: lengths.append(out.shape[1]))
     model(IDS)
     assert lengths == [21]
+
+
+class SteerLastToken(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, *args, **kwargs):
+        output = self.inner(*args, **kwargs)
+        output[:, -1] += 5
+        return output
+
+
+def test_an_unknown_module_sees_the_whole_prompt():
+    models = patch(build()), build()
+    for model in models:
+        model.model.layers[1].mlp = SteerLastToken(model.model.layers[1].mlp)
+    assert_same(*(model(IDS).logits for model in models))
+
+
+def test_an_adapter_and_transformers_idle_hooks_do_not_stop_it():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["kv_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(patch(build()), config).eval().requires_grad_(False)
+    whole = model(IDS, output_hidden_states=True).logits
+    with sparse_calls() as calls:
+        assert_same(model(IDS).logits, whole)
+    assert len(calls) == 9
+
+
+def test_a_cache_without_a_config():
+    options = {"layer_types": [SLIDING] * 3}
+    models = patch(build(**options)), build(**options)
+    assert_same(*(model(IDS, cache=DynamicCache()).logits for model in models))
 
 
 def test_a_bad_token_in_a_late_chunk_leaves_the_cache_empty():

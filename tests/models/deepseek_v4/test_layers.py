@@ -154,6 +154,13 @@ def test_a_change_to_a_fused_module_takes_effect(where, how):
     assert (models[0](IDS).logits - stock()(IDS).logits).abs().max() > 0.01
 
 
+def test_a_hook_may_return_what_broadcasts():
+    models = patch(build()), build()
+    for model in models:
+        model.model.layers[1].mlp.register_forward_hook(lambda _, __, out: out.mean(1, True))
+    assert_same(*(model(IDS).logits for model in models))
+
+
 def test_prefill_and_decode_run_the_fused_kernels():
     cache, names = (
         DynamicCache(config=stock().config),

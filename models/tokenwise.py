@@ -1,0 +1,37 @@
+"""Which modules are known to treat each token alone, so that a prompt may be cut anywhere."""
+
+from functools import partial
+
+from torch import Tensor, nn
+from torch.nn.modules import module as hook_registry
+
+from .stand_in import forward_attribute, is_stock
+
+#: PEFT methods that change what a layer does to each token alone.
+ADAPTERS = (
+    *("LORA", "ADALORA", "LOHA", "LOKR", "OFT", "BOFT", "VERA", "IA3"),
+    *("LN_TUNING", "TRAINABLE_TOKENS"),
+)
+_PACKAGES = ("prefillkit.", *(f"peft.tuners.{name.lower()}." for name in ADAPTERS))
+#: transformers leaves these hooks in place. They do nothing unless a call asks for more outputs.
+_IDLE_HOOKS = "transformers.utils.output_capturing"
+
+
+class TokenwiseHook(partial[Tensor]):
+    """A forward hook of ours that treats each token alone."""
+
+
+def is_blind_to_cuts(module: nn.Module) -> bool:
+    """Its children are not looked at. accelerate's wrapper would fetch weights for each chunk."""
+    is_known = "forward" not in vars(module) and type(module).__module__.startswith(_PACKAGES)
+    return (
+        (is_known or is_stock(module))
+        and forward_attribute(module) == "forward"
+        and not module._forward_pre_hooks
+        and not hook_registry._global_forward_hooks
+        and not hook_registry._global_forward_pre_hooks
+        and all(
+            isinstance(hook, TokenwiseHook) or getattr(hook, "__module__", "") == _IDLE_HOOKS
+            for hook in module._forward_hooks.values()
+        )
+    )
