@@ -47,7 +47,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     warm_heap()
-    config = DeepseekV4Config(n_routed_experts=options.experts, experts_implementation="auto")
+    config = DeepseekV4Config(n_routed_experts=options.experts)
+    config._experts_implementation = "auto"
     layers = build(config)
 
     def inputs(tokens: int) -> tuple[torch.Tensor, ...]:
