@@ -28,6 +28,7 @@ jobs:
           - session: cuda
             arguments: cu12
           - session: bench
+          - session: vllm
           - session: release
     runs-on: ubuntu-24.04
     timeout-minutes: 90

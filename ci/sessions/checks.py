@@ -74,5 +74,6 @@ def lint(session: nox.Session) -> None:
     session.run("python", "-m", "ci.includes")
     install_project(session, "test")
     session.run("lint-imports", "--no-cache")
-    session.run("mypy", "--strict", "-p", "prefillkit", "-p", "ci", "-m", "noxfile")
+    packages = ("-p", "prefillkit", "-p", "_prefillkit_vllm", "-p", "ci")
+    session.run("mypy", "--strict", *packages, "-m", "noxfile")
     session.run("mypy", "--strict", "benchmarks", "examples")

@@ -8,6 +8,7 @@ import torch
 
 import prefillkit
 from prefillkit import ops
+from prefillkit._vllm import policy as vllm_policy
 from prefillkit.models.versions import NEWEST_TESTED, OLDEST, check_transformers_version, series
 from prefillkit.ops.runtime.backend import Backend
 from prefillkit.ops.runtime.cpu import CpuBackend
@@ -116,6 +117,7 @@ def doctor(model: str | None = None, ranks: int = 1) -> bool:
         _accelerator("ascend", "npu"),
         *_plugins(),
         *_extras(),
+        (True, "vllm", vllm_policy.status()),
         *(() if model is None else _model(model, ranks)),
     ]
     for well, subject, text in findings:
