@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import transformers
 from transformers import GenerationConfig
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from ..checks import check_choice
 from ..quantized import BLOCKS, FP4, FP8, Format

@@ -44,6 +44,7 @@ def cases() -> Iterator[Case]:
     for dtype, name in DTYPE_NAMES.items():
         yield Linear(dtype=dtype).named(name)
         yield Linear(140, 1100, 1030, dtype, bias=False).named(f"{name}-many-blocks")
+        yield Linear(3, 1100, 1030, dtype).named(f"{name}-decode")
     for sizes in (
         (1, 1, 1),
         (3, 513, 7),
@@ -56,4 +57,5 @@ def cases() -> Iterator[Case]:
         yield Linear(*sizes).named("x".join(map(str, sizes)))
     for layout in ("sliced", "unaligned", "transposed", "far"):
         yield Linear(layout=layout).named(f"rows-{layout}")
+        yield Linear(2, layout=layout).named(f"decode-rows-{layout}")
     yield Linear(128, 17408, 5120).named("large/27B-mlp", large=True)

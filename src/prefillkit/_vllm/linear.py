@@ -12,16 +12,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from ..models.linear import fastest_linear, is_slow
+from ..ops.widening_linear import widening_linear
 
-# A torch that was built without oneDNN lacks the query too.
-_HAS_ONEDNN = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)()
+_DECODE_ROWS = 16
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _HAS_ONEDNN and x.numel() == x.shape[-1] and x.dtype == weight.dtype == torch.bfloat16:
-        # For one row oneDNN reads the weight at the memory's speed, packed or not.
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return output
+    # The same kernel in the end, without the checks and the operator on the way to it.
+    if x.ndim == 2 and len(x) <= _DECODE_ROWS and x.dtype == weight.dtype:
+        return widening_linear(x, weight, bias)
     return fastest_linear(x, weight, bias)
 
 
