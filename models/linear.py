@@ -21,7 +21,7 @@ from .stand_in import StandIn, is_plain_cpu_tensor, needs_gradients
 #: With fewer rows, a faster matmul saves less than it costs to call or to widen for.
 MIN_ROWS = 16
 #: For 16-bit weights, our kernel is the fastest within this range of rows. It widens as it goes.
-_FEW_ROWS = 1, 384
+_FEW_ROWS = 4, 384
 #: The weight is widened this many elements at a time, and the input this many rows. The matmul
 #: repacks both for each tile, so smaller ones are slower. These bound the copies at any size.
 _TILE_WEIGHTS, _TILE_ROWS = 1 << 22, 2048

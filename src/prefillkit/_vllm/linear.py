@@ -18,7 +18,7 @@ _DECODE_ROWS = 16
 
 
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # The same kernel in the end, without the checks and the operator on the way to it.
+    # Straight to the kernel, even for one row: it has to keep up with packed weights.
     if x.ndim == 2 and len(x) <= _DECODE_ROWS and x.dtype == weight.dtype:
         return widening_linear(x, weight, bias)
     return fastest_linear(x, weight, bias)
