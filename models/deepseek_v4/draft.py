@@ -3,7 +3,7 @@
 import copy
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 #: A name or folder, and a revision.
 Checkpoint = tuple[str | os.PathLike[str], str | None]
+Weights = Checkpoint | Mapping[str, Tensor]
 
 
 class DraftOutput(NamedTuple):
@@ -50,7 +51,7 @@ class Draft(nn.Module):
 
     target: Any
 
-    def __init__(self, model: Any, *, _checkpoint: Checkpoint | None = None) -> None:
+    def __init__(self, model: Any, *, _weights: Weights | None = None) -> None:
         super().__init__()
         model = target_in(model)
         # Not a submodule: the target's weights are not the draft's to save, move or count.
@@ -66,12 +67,14 @@ class Draft(nn.Module):
             self.hc_head = DeepseekV4HyperHead(config)
             self.norm = DeepseekV4RMSNorm(width, eps)
         self._match_dtypes(model)
-        if _checkpoint is None:
+        if isinstance(_weights, tuple):
+            self._load(_weights)
+        elif _weights is not None:
+            self.to_empty(device=model.device).load_state_dict(_weights)
+        else:
             self.to_empty(device=model.device)
             with torch.no_grad():
                 self.apply(model._init_weights)
-        else:
-            self._load(_checkpoint)
         self.eval().requires_grad_(False)
         # It runs the stock code unless the target is patched at the time.
         FusedLayer.install(self.layers[0])
@@ -85,7 +88,7 @@ class Draft(nn.Module):
 
         Packed experts stay packed.
         """
-        return cls(model, _checkpoint=(name_or_folder, revision))
+        return cls(model, _weights=(name_or_folder, revision))
 
     @property
     def rotary_emb(self) -> Any:

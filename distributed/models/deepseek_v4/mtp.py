@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from ....models.deepseek_v4 import speculative
-from ....models.deepseek_v4.draft import Checkpoint, Draft, DraftOutput, target_in
+from ....models.deepseek_v4.draft import Draft, DraftOutput, Weights, target_in
 from ....models.experts import is_packed
 from ....models.quantized import Format
 from ....models.tiny import shrink
@@ -43,8 +43,8 @@ class MtpDraft(Draft):
     and follows its mesh, even if the model is parallelized later.
     """
 
-    def __init__(self, model: Any, *, _checkpoint: Checkpoint | None = None) -> None:
-        super().__init__(model, _checkpoint=_checkpoint)
+    def __init__(self, model: Any, *, _weights: Weights | None = None) -> None:
+        super().__init__(model, _weights=_weights)
         check_on_untested_release("speculative loop", self._compare_on_tiny_model)
         self._is_sharded = False
         self._follow_mesh()
