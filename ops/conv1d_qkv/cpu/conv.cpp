@@ -201,11 +201,11 @@ class ConvJob {
     char* out = slab.out + (first_row(span) + t) * out_pitch;
 
     for_pieces(slab, [&](int64_t at, int64_t count, const Filters* filters) PK_INLINE_LAMBDA {
-      const int64_t in_pitch = a_.x.stride[1] * in_bytes;
-      const Upcoming upcoming{rows[kHistory] + kTileTokens * in_pitch + at * in_bytes, in_pitch,
-                              out + kTileTokens * out_pitch + at * out_bytes(), out_pitch,
-                              kPairLanes * out_bytes()};
       if (interior && count % kPairLanes == 0) {
+        const int64_t in_pitch = a_.x.stride[1] * in_bytes;
+        const Upcoming upcoming{rows[kHistory] + kTileTokens * in_pitch + at * in_bytes, in_pitch,
+                                out + kTileTokens * out_pitch + at * out_bytes(), out_pitch,
+                                kPairLanes * out_bytes()};
         direct_(result_, rows, at, filters, count / kPairLanes, kTaps,
                 has_next ? &upcoming : nullptr);
       } else {
