@@ -21,14 +21,13 @@ def install(
     *,
     sharder: Sharder | None = None,
     has_ep: bool = False,
+    loaded_together: bool = False,
 ) -> None:
     if parallelism_of(model) is not None:
         raise ValueError("the model is already parallelized")
     refuse_sharded(model)
     family.check(model)
     decoder = family.decoder(model)
-    # Only the loader brings a sharder.
-    loaded_together = sharder is not None
     if has_tp := replica.tp.size() > 1:
         if getattr(model, "is_quantized", False):
             raise ValueError("TP cannot shard a quantized model: dequantize it, or use CP and DP")

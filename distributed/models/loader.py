@@ -79,7 +79,16 @@ def load(
         if has_ep or is_packed(stacked, own_format):
             model.set_submodule(name, whole_experts(stacked, replica, has_ep, own_format))
     sharder = Sharder(replica, model, is_empty=True)
-    install(model, family, replica, split, exchange, sharder=sharder, has_ep=has_ep)
+    install(
+        model,
+        family,
+        replica,
+        split,
+        exchange,
+        sharder=sharder,
+        has_ep=has_ep,
+        loaded_together=True,
+    )
     cuts = sharder.cuts()
     pack_linears(model, family, cuts, format_of)
     if has_ep:

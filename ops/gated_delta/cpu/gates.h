@@ -1,14 +1,11 @@
 // Reading the log decay and beta, which may come as raw projections.
 #pragma once
 
-#include "../../runtime/cpu/simd/exp2.h"
 #include "../../runtime/cpu/simd/rows.h"
+#include "../../runtime/cpu/simd/sigmoid.h"
 #include "../abi.h"
 
 namespace pk::PK_ISA {
-
-// exp(-|x|), which softplus and the sigmoid can both be had from without overflow.
-PK_INLINE F32 exp_of_minus_abs(F32 x) { return exp_of_negative(F32(U32(x) | 0x80000000)); }
 
 // max(x, 0) + log(1 + e), where the logarithm is 2 atanh(e / (2 + e)) to within 2e-8.
 PK_INLINE F32 softplus(F32 x) {
@@ -16,11 +13,6 @@ PK_INLINE F32 softplus(F32 x) {
   F32 series = {};
   PK_UNROLL for (int odd = 13; odd > 0; odd -= 2) series = fma(series, s * s, splat(2.0f / odd));
   return fma(series, s, max(x, F32{}));
-}
-
-PK_INLINE F32 sigmoid(F32 x) {
-  const F32 e = exp_of_minus_abs(x);
-  return (x >= 0 ? splat(1) : e) / (1 + e);
 }
 
 // Applies `function` to the first `count` values, and leaves zeros in the rest of their vectors.

@@ -4,6 +4,7 @@
 #include "../../runtime/cpu/simd/exp2.h"
 #include "../../runtime/cpu/simd/matmul.h"
 #include "../../runtime/cpu/simd/rows.h"
+#include "../../runtime/cpu/simd/sigmoid.h"
 #include "../../runtime/cpu/work.h"
 #include "../abi.h"
 
@@ -24,11 +25,6 @@ struct alignas(kCacheLine) Buffers {
   float base[round_up(kMostLogits, kPairLanes)];
   float scale[kPairLanes];
 };
-
-PK_INLINE F32 sigmoid(F32 x) {
-  const F32 small = exp_of_negative(x < 0 ? x : -x);
-  return (x < 0 ? small : splat(1)) / (1 + small);
-}
 
 // There are more rows under way than the hardware's prefetcher follows.
 PK_INLINE void stage(float* to, Row row, int depth) {
