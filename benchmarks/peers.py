@@ -38,7 +38,7 @@ from prefillkit.bench.workloads import (
     Quantisation,
     Workload,
 )
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 CPU = torch.device("cpu")
 THREADS = 2

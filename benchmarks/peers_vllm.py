@@ -10,7 +10,7 @@ from peers_checks import Peer, require_close
 from peers_compiled import normalised_heads
 
 from prefillkit.bench.workloads import Convolution, DeltaRule, DeltaUpdate
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 
 def library_name() -> str:

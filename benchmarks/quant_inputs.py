@@ -17,8 +17,8 @@ from prefillkit.bench.command import cpu_model
 from prefillkit.bench.flags import Parser, count_up_to
 from prefillkit.bench.timing import set_up_gate, time_in_turns
 from prefillkit.ops import fused_transpose_split_quant as quantise
-from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 TARGET = 1.15
 BLOCK = 128

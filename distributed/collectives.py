@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..ops.runtime.gradients import wanted
+from ..ops.runtime.pytorch.gradients import wanted
 
 
 class ExchangeError(RuntimeError):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .. import ops
-from ..ops.runtime.checks import FLOATS, check_input
+from ..ops.runtime.pytorch.checks import FLOATS, check_input
 from .collectives import all_gather
 from .devices import upload
 from .gradients import any_rank_needs_gradients

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..ops.runtime import indices
+from ..ops.runtime.pytorch import indices
 
 
 def upload(table: Tensor, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..ops.runtime.checks import FLOATS, check_input
+from ..ops.runtime.pytorch.checks import FLOATS, check_input
 from .collectives import refuse_second_derivative
 from .gradients import any_rank_needs_gradients
 from .plan import PrefillPlan

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..ops.runtime.gradients import wanted
+from ..ops.runtime.pytorch.gradients import wanted
 from .collectives import all_gather
 from .devices import message_device
 from .plan import PrefillPlan, checked_group

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..ops.runtime import selection
+from ..ops.runtime.library import selection
 
 
 def runs_cpu_kernels(tensor: Tensor) -> bool:

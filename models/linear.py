@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ..ops.runtime import gradients
-from ..ops.runtime.registration import register
+from ..ops.runtime.pytorch import gradients
+from ..ops.runtime.pytorch.registration import register
 from ..ops.widening_linear import widening_linear
 from .stand_in import StandIn, is_plain_tensor, needs_gradients, needs_other_derivatives
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module
 
-from ..ops.runtime import gradients
-from ..ops.runtime.checks import FLOATS, in_forward_mode
+from ..ops.runtime.pytorch import gradients
+from ..ops.runtime.pytorch.checks import FLOATS, in_forward_mode
 
 #: The attribute under which a module keeps its stand-in, whatever later happens to `forward`.
 _OWN = "_prefillkit_forward"

@@ -13,7 +13,7 @@ from prefillkit import cli
 from prefillkit.bench import backward_workloads, command, shapes, workloads
 from prefillkit.bench.measure import Measurement
 from prefillkit.bench.shapes import Use, shape
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 ROOT = Path(__file__).parent.parent
 SMALL = {

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 
-from prefillkit.ops.runtime.selection import load_backend
+from prefillkit.ops.runtime.library.selection import load_backend
 from tests.models.qwen3_5.tiny import VOCABULARY, build, ids
 
 EXAMPLE = str(Path(__file__).parent.parent / "examples/qwen_finetune.py")

@@ -18,7 +18,7 @@ from ci.emulators.ascend import EmulatedNpu
 from prefillkit.bench.flags import Parser
 from prefillkit.bench.shapes import Use, build, names_for
 from prefillkit.bench.workloads import HEAD_DIM, Convolution, DeltaRule, DeltaUpdate, Workload
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 from .cases.case import QWEN_HEADS
 from .report import GateError, clear_report, write_report

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from ci.emulators.cuda import A100, H100, EmulatedGpu, Mode
-from prefillkit.ops.runtime.backend import Backend
-from prefillkit.ops.runtime.plugins import find_plugin
+from prefillkit.ops.runtime.library.backend import Backend
+from prefillkit.ops.runtime.library.plugins import find_plugin
 
 from .accuracy import run_and_report
 from .cases import all_cases

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from prefillkit import ops
-from prefillkit.ops.runtime.backend import Backend
-from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.cuda import load_cuda
-from prefillkit.ops.runtime.plugins import find_plugin
+from prefillkit.ops.runtime.library.backend import Backend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.cuda import load_cuda
+from prefillkit.ops.runtime.library.plugins import find_plugin
 
 from .accuracy import judge
 from .cases import Mismatch, all_cases

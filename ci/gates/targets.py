@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from prefillkit.bench.shapes import SHAPES, Use, names_for
-from prefillkit.ops.runtime.backend import Backend
-from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.selection import load_backend, route_cpu_tensors
+from prefillkit.ops.runtime.library.backend import Backend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import load_backend, route_cpu_tensors
 
 from .cases import Feature, all_cases
 from .report import GateError

@@ -12,7 +12,7 @@ from transformers import Cache, DynamicCache
 from ...models.caches import CACHE_KEYWORD
 from ...models.checks import check_token_ids
 from ...models.stand_in import is_stock
-from ...ops.runtime.checks import in_forward_mode
+from ...ops.runtime.pytorch.checks import in_forward_mode
 from ..gradients import refuse_gradients
 from .entry import KEPT_ROWS, Entry, cache_in, tokens_in
 from .expert_parallel import split_experts

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import Cache
 from transformers.masking_utils import create_compression_mask, create_sliding_window_causal_mask
 
-from ...ops.runtime.checks import in_forward_mode
+from ...ops.runtime.pytorch.checks import in_forward_mode
 from ..arguments import DECODER_KEYWORDS, INERT_IN_DECODERS, Arguments
 from ..stand_in import StandIn, forward_attribute, is_hooked, is_stock, needs_gradients
 from .attention import View, attend, skipped_modules

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import ops
-from ...ops.runtime.checks import FLOATS
+from ...ops.runtime.pytorch.checks import FLOATS
 from .norms import Rotation, rotate
 
 # At V4-Flash's widths, the queries of this many tokens take 26 MiB in fp32. From 32 MiB, malloc

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ... import ops
-from ...ops.runtime import gradients
-from ...ops.runtime.checks import FLOATS
+from ...ops.runtime.pytorch import gradients
+from ...ops.runtime.pytorch.checks import FLOATS
 from .. import caches
 from ..arguments import Arguments
 from ..packing import bounds_of

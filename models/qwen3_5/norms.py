@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.gated_norm import gated_norm
-from ...ops.runtime.checks import FLOATS
+from ...ops.runtime.pytorch.checks import FLOATS
 from ..backends import runs_cpu_kernels, serves
 from ..recomputing import recomputing
 from ..stand_in import (

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.runtime.checks import check_tensor
+from ...ops.runtime.pytorch.checks import check_tensor
 from ..caches import CACHE_KEYWORD
 from ..packing import bounds_of
 

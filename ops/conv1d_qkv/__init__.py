@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..runtime import checks, gradients
-from ..runtime.checks import FLOATS, Flags, Indices
-from ..runtime.replay import replayed
+from ..runtime.pytorch import checks, gradients
+from ..runtime.pytorch.checks import FLOATS, Flags, Indices
+from ..runtime.pytorch.replay import replayed
 from . import backward, native
 
 

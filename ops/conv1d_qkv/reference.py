@@ -5,8 +5,14 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..runtime.checks import Flags, Indices
-from ..runtime.reference import compute_dtype, l2norm, per_sequence, sequence_rows, slot_table
+from ..runtime.pytorch.checks import Flags, Indices
+from ..runtime.pytorch.reference import (
+    compute_dtype,
+    l2norm,
+    per_sequence,
+    sequence_rows,
+    slot_table,
+)
 
 
 def causal_conv1d_qkv(

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..runtime import checks, gradients
-from ..runtime.checks import FLOATS, Flags, Indices
-from ..runtime.replay import replayed
+from ..runtime.pytorch import checks, gradients
+from ..runtime.pytorch.checks import FLOATS, Flags, Indices
+from ..runtime.pytorch.replay import replayed
 from . import arguments, backward, native
 
 

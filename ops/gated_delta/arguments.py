@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..runtime import checks
-from ..runtime.checks import ANY_FLOATS, FLOATS
+from ..runtime.pytorch import checks
+from ..runtime.pytorch.checks import ANY_FLOATS, FLOATS
 
 _MAX_HEAD_SIZE = 256
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..runtime import gradients, indices
-from ..runtime.entry_point import EntryPoint
-from ..runtime.registration import register
-from ..runtime.selection import backend_for
+from ..runtime.library.selection import backend_for
+from ..runtime.pytorch import gradients, indices
+from ..runtime.pytorch.entry_point import EntryPoint
+from ..runtime.pytorch.registration import register
 from . import native
 from .plain_backward import chunk_gradients
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime import indices
-from ..runtime.entry_point import EntryPoint
-from ..runtime.registration import register
-from ..runtime.replay import on_every_call
-from ..runtime.selection import backend_for
+from ..runtime.library.selection import backend_for
+from ..runtime.pytorch import indices
+from ..runtime.pytorch.entry_point import EntryPoint
+from ..runtime.pytorch.registration import register
+from ..runtime.pytorch.replay import on_every_call
 from .reference import gates
 
 CHUNK = EntryPoint("pk_gated_delta_chunk", __file__)

@@ -7,7 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..runtime.reference import as_list, compute_dtype, l2norm, l2norm_gradient, without_autocast
+from ..runtime.pytorch.reference import (
+    as_list,
+    compute_dtype,
+    l2norm,
+    l2norm_gradient,
+    without_autocast,
+)
 from .reference import gates
 
 _CHUNK = 64

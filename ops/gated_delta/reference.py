@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ..runtime.checks import Flags, Indices
-from ..runtime.reference import compute_dtype, l2norm, per_sequence, sequence_rows, slot_table
+from ..runtime.pytorch.checks import Flags, Indices
+from ..runtime.pytorch.reference import (
+    compute_dtype,
+    l2norm,
+    per_sequence,
+    sequence_rows,
+    slot_table,
+)
 
 
 def gates(

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..runtime import gradients
-from ..runtime.replay import replayed
+from ..runtime.pytorch import gradients
+from ..runtime.pytorch.replay import replayed
 from . import backward, native
 from . import reference as reference
 

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from ..runtime import gradients
-from ..runtime.entry_point import EntryPoint
-from ..runtime.registration import register
-from ..runtime.selection import backend_for
+from ..runtime.library.selection import backend_for
+from ..runtime.pytorch import gradients
+from ..runtime.pytorch.entry_point import EntryPoint
+from ..runtime.pytorch.registration import register
 from . import native
 from .plain_backward import gated_norm_gradients
 

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from ..runtime.backend import Backend
-from ..runtime.entry_point import EntryPoint
-from ..runtime.registration import register
-from ..runtime.selection import backend_for
+from ..runtime.library.backend import Backend
+from ..runtime.library.selection import backend_for
+from ..runtime.pytorch.entry_point import EntryPoint
+from ..runtime.pytorch.registration import register
 
 ENTRY = EntryPoint("pk_private_gated_norm", __file__)
 

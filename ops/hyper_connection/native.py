@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..runtime.entry_point import EntryPoint
-from ..runtime.registration import register
-from ..runtime.selection import backend_for
+from ..runtime.library.selection import backend_for
+from ..runtime.pytorch.entry_point import EntryPoint
+from ..runtime.pytorch.registration import register
 
 COLLAPSE = EntryPoint("pk_private_hyper_collapse", __file__)
 EXPAND = EntryPoint("pk_private_hyper_expand", __file__)

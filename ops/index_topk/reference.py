@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..runtime.checks import Indices
-from ..runtime.reference import as_list, compute_dtype
+from ..runtime.pytorch.checks import Indices
+from ..runtime.pytorch.reference import as_list, compute_dtype
 
 
 def scores_of(q: Tensor, keys: Tensor, weights: Tensor) -> Tensor:

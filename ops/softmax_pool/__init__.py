@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..runtime.replay import replayed
+from ..runtime.pytorch.replay import replayed
 from . import native
 from . import reference as reference
 

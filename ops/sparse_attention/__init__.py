@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..runtime import checks
-from ..runtime.checks import ANY_FLOATS, FLOATS, Indices
-from ..runtime.replay import replayed
+from ..runtime.pytorch import checks
+from ..runtime.pytorch.checks import ANY_FLOATS, FLOATS, Indices
+from ..runtime.pytorch.replay import replayed
 from . import native
 
 _MAX_HEAD_SIZE = 512

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from ..runtime.entry_point import EntryPoint
-from ..runtime.indices import check_ranges, on_device, visible
-from ..runtime.registration import register
-from ..runtime.replay import on_every_call
-from ..runtime.selection import backend_for
+from ..runtime.library.selection import backend_for
+from ..runtime.pytorch.entry_point import EntryPoint
+from ..runtime.pytorch.indices import check_ranges, on_device, visible
+from ..runtime.pytorch.registration import register
+from ..runtime.pytorch.replay import on_every_call
 
 ENTRY = EntryPoint("pk_sparse_attention", __file__)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..runtime.checks import Indices
-from ..runtime.reference import compute_dtype, rows_in
+from ..runtime.pytorch.checks import Indices
+from ..runtime.pytorch.reference import compute_dtype, rows_in
 
 _TILE = 16
 

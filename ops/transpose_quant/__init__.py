@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..runtime import checks
-from ..runtime.replay import replayed
+from ..runtime.pytorch import checks
+from ..runtime.pytorch.replay import replayed
 from . import native
 from .reference import BLOCK
 

@@ -6,10 +6,10 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..runtime.backend import Backend
-from ..runtime.entry_point import EntryPoint
-from ..runtime.registration import register
-from ..runtime.selection import backend_for
+from ..runtime.library.backend import Backend
+from ..runtime.library.selection import backend_for
+from ..runtime.pytorch.entry_point import EntryPoint
+from ..runtime.pytorch.registration import register
 from .reference import BLOCK
 
 ENTRY = EntryPoint("pk_transpose_quant", __file__)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ..runtime.entry_point import EntryPoint
-from ..runtime.registration import register
-from ..runtime.selection import backend_for
+from ..runtime.library.selection import backend_for
+from ..runtime.pytorch.entry_point import EntryPoint
+from ..runtime.pytorch.registration import register
 
 ENTRY = EntryPoint("pk_private_widening_linear", __file__)
 

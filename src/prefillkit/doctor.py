@@ -11,10 +11,10 @@ from prefillkit import ops
 from prefillkit._vllm import policy as vllm_policy
 from prefillkit.models.versions import NEWEST_TESTED, OLDEST, check_transformers_version, series
 from prefillkit.ops.gated_delta import backward as delta_backward
-from prefillkit.ops.runtime.aclnn import custom_opp_path
-from prefillkit.ops.runtime.backend import Backend
-from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.plugins import installed_plugins
+from prefillkit.ops.runtime.library.aclnn import custom_opp_path
+from prefillkit.ops.runtime.library.backend import Backend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.plugins import installed_plugins
 
 #: A line of the report: whether all is well, its subject, and what was found.
 Finding = tuple[bool, str, str]

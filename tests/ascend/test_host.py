@@ -11,8 +11,8 @@ import torch
 from ci.emulators.ascend import EmulatedNpu
 from ci.gates.cases.gated_delta import Delta
 from prefillkit import ops
-from prefillkit.ops.runtime import ascend, plugins, selection
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library import ascend, plugins, selection
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 
 def call_on(backend, length=5):
@@ -100,7 +100,7 @@ def test_every_call_drains_the_queue_on_its_device_after_allocating(
         return torch.empty(*arguments, **options)
 
     stand_in = SimpleNamespace(empty=allocate, uint8=torch.uint8)
-    monkeypatch.setattr("prefillkit.ops.runtime.backend.torch", stand_in)
+    monkeypatch.setattr("prefillkit.ops.runtime.library.backend.torch", stand_in)
     call_on(backend)
     call_on(backend)
     assert torch_npu.events == ["enter", "drain", "allocate", "drain", "leave"] * 2
@@ -144,5 +144,5 @@ def test_the_plugin_follows_cann(torch_npu, monkeypatch, cann, installed, outcom
 
 def test_importing_prefillkit_leaves_torch_npu_alone(tmp_path):
     (tmp_path / "torch_npu.py").write_text("raise SystemExit('torch_npu was imported')")
-    program = "import prefillkit.ops, prefillkit.ops.runtime.ascend"
+    program = "import prefillkit.ops, prefillkit.ops.runtime.library.ascend"
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

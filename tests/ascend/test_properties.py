@@ -14,7 +14,7 @@ from ci.gates.cases.gated_norm import Norm
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native
 from prefillkit.ops.gated_norm import gated_norm
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 CPU = torch.device("cpu")
 FLOATS = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ci.emulators.ascend import EmulatedNpu
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 CONV, CHUNK, UPDATE, NORM = (
     f"pk_{name}"

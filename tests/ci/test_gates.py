@@ -17,7 +17,7 @@ from ci.gates.floors import Floor, Floors
 from ci.gates.targets import Target, workloads_for
 from prefillkit.bench import shapes, workloads
 from prefillkit.bench.shapes import Use, shape
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 
 class Faulty(CpuBackend):

@@ -19,9 +19,9 @@ from ci.gates.targets import Target
 from ci.previous_release import PLUGIN
 from prefillkit import ops
 from prefillkit.ops.gated_norm import gated_norm
-from prefillkit.ops.runtime.cuda import CudaBackend
-from prefillkit.ops.runtime.plugins import find_plugin
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.cuda import CudaBackend
+from prefillkit.ops.runtime.library.plugins import find_plugin
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 OPS, LIBRARY = Path(ops.__path__[0]), "runtime/libprefillkit_cpu.so"
 CPU = torch.device("cpu")

@@ -8,8 +8,8 @@ import torch
 from ci.emulators.cuda import H100
 from ci.gates.cases.case import BF16, FP16, FP32
 from prefillkit.models import backends
-from prefillkit.ops.runtime import cuda, plugins, selection
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library import cuda, plugins, selection
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 devices = pytest.importorskip("prefillkit.models.deepseek_v4.devices")
 

@@ -11,7 +11,7 @@ from ci.emulators.cuda import H100, EmulatedGpu
 from ci.gates.cases.case import BF16, FP16, FP32
 from ci.gates.cases.gated_norm import Norm
 from prefillkit.ops.gated_norm import gated_norm
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from tests.cuda.support import outcome, with_fault
 
 dtypes = st.sampled_from([BF16, FP16, FP32])

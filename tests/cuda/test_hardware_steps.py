@@ -16,7 +16,7 @@ from ci.gates.cuda import clock, graphs, model, on_gpu, peers, timings
 from ci.gates.cuda.machine_code import INTENTS
 from prefillkit import ops
 from prefillkit.bench.workloads import Convolution, DeltaRule, Norm, Quantisation
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from tests.cuda.support import kernels_run, target_of, with_fault
 
 CPU = torch.device("cpu")

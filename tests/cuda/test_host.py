@@ -15,10 +15,10 @@ from ci.gates.cases.gated_delta import Delta
 from ci.gates.cases.gated_norm import Norm
 from ci.gates.cases.sparse_attention import Attention
 from ci.gates.cases.transpose_quant import Quant
-from prefillkit.ops.runtime import cuda, plugins
-from prefillkit.ops.runtime.abi import Status
-from prefillkit.ops.runtime.backend import Backend
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library import cuda, plugins
+from prefillkit.ops.runtime.library.abi import Status
+from prefillkit.ops.runtime.library.backend import Backend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 from tests.cuda.support import kernels_run, outcome
 
 OPERATORS = {

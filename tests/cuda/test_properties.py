@@ -14,7 +14,7 @@ from ci.gates.cases.gated_delta import Delta
 from ci.gates.cases.sparse_attention import Attention
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from tests.cuda.support import kernels_run, outcome
 
 few_examples = settings(max_examples=25)

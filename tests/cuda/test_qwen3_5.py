@@ -7,7 +7,7 @@ import torch
 
 from ci.emulators.cuda import H100
 from ci.gates.cases.case import BF16, FP32
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 transformers = pytest.importorskip("transformers")
 tiny = pytest.importorskip("tests.models.qwen3_5.tiny")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ci.gates.targets import Target
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 
 def cpu_targets(config):

@@ -19,9 +19,9 @@ from prefillkit.ops.hyper_connection import native as hyper
 from prefillkit.ops.index_topk import native as topk
 from prefillkit.ops.norm_rope import native as rope
 from prefillkit.ops.packed_linear import native as packed
-from prefillkit.ops.runtime import abi
-from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library import abi
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from prefillkit.ops.softmax_pool import native as pool
 from prefillkit.ops.sparse_attention import native as sparse
 from prefillkit.ops.transpose_quant import native as quant

@@ -6,13 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import pytest, torch
-from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from prefillkit.ops.scale import reference, scale
 
 for level in CpuBackend().isas():

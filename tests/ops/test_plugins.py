@@ -8,11 +8,11 @@ import torch
 from prefillkit import ops
 from prefillkit.doctor import doctor
 from prefillkit.ops.gated_delta import backward
-from prefillkit.ops.runtime import plugins
-from prefillkit.ops.runtime.abi import DTYPE_CODES, Context
-from prefillkit.ops.runtime.backend import Backend
-from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.selection import load_backend, route_cpu_tensors
+from prefillkit.ops.runtime.library import plugins
+from prefillkit.ops.runtime.library.abi import DTYPE_CODES, Context
+from prefillkit.ops.runtime.library.backend import Backend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import load_backend, route_cpu_tensors
 from tests.ops.inputs import conv_call, delta_tokens
 
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefillkit import ops
-from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from tests.ops.inputs import (
     chunk_call,
     cloned,

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from prefillkit import ops
-from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.recording import Recording
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
+from prefillkit.ops.runtime.pytorch.recording import Recording
 from prefillkit.ops.transpose_quant.native import ENTRY
 from tests.ops.inputs import outcome, quant_call, routed_quant_call
 

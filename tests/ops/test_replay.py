@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_leaves
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native as conv_native
 from prefillkit.ops.gated_norm import gated_norm
-from prefillkit.ops.runtime import replay
-from prefillkit.ops.runtime.cpu import CpuBackend
-from prefillkit.ops.runtime.recording import Recording
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
+from prefillkit.ops.runtime.pytorch import replay
+from prefillkit.ops.runtime.pytorch.recording import Recording
 from tests.ops.inputs import (
     attention_call,
     chunk_call,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prefillkit import ops
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from tests.ops.inputs import attention_call, topk_call
 
 PER_QUERY = ("q", "window", "indices", "weights", "key_range")

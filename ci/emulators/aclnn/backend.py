@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ci.emulators.ascend import EmulatedNpu
-from prefillkit.ops.runtime.abi import DTYPE_CODES, TensorView
+from prefillkit.ops.runtime.library.abi import DTYPE_CODES, TensorView
 
 from .caller import Caller
 from .signatures import CONV, DELTA, ConvArguments, DeltaArguments

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from prefillkit.ops.runtime.abi import DTYPE_CODES, Context, TensorView
-from prefillkit.ops.runtime.backend import Backend
+from prefillkit.ops.runtime.library.abi import DTYPE_CODES, Context, TensorView
+from prefillkit.ops.runtime.library.backend import Backend
 
 from .build import Route, build_library
 

@@ -20,8 +20,8 @@ from pathlib import Path
 import torch
 
 from ci.gates.report import GateError
-from prefillkit.ops.runtime.abi import Context, Status
-from prefillkit.ops.runtime.backend import Backend
+from prefillkit.ops.runtime.library.abi import Context, Status
+from prefillkit.ops.runtime.library.backend import Backend
 
 from ..cpu.relayed import Transfer
 from .relay import TENSOR_BYTES, WORKSPACE_BYTES

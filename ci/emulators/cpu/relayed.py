@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from prefillkit.ops.runtime.abi import DTYPE_CODES, TensorView
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.abi import DTYPE_CODES, TensorView
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.transpose_quant.native import padded
 
 ADDRESS, BYTES = 1 << 36, 1 << 28

@@ -12,8 +12,8 @@ from pathlib import Path
 import torch
 
 from ci.gates.cuda.build import CudaBuild
-from prefillkit.ops.runtime.abi import Context
-from prefillkit.ops.runtime.cuda import CudaBackend
+from prefillkit.ops.runtime.library.abi import Context
+from prefillkit.ops.runtime.library.cuda import CudaBackend
 
 from .build import link_emulator
 from .footprint import Ranges, footprint, merged, tensor_ranges

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from prefillkit.ops.runtime.abi import DTYPE_CODES, TensorView
+from prefillkit.ops.runtime.library.abi import DTYPE_CODES, TensorView
 from prefillkit.ops.transpose_quant.reference import BLOCK
 
 #: [n, 2]: where each range of bytes begins and ends.

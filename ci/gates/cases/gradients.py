@@ -12,7 +12,7 @@ from torch import Tensor
 from prefillkit import ops
 from prefillkit.ops import gated_norm
 from prefillkit.ops.gated_delta.reference import gates
-from prefillkit.ops.runtime.reference import l2norm, sequence_rows
+from prefillkit.ops.runtime.pytorch.reference import l2norm, sequence_rows
 
 from . import case
 from .case import BF16, DTYPE_NAMES, FP16, FP32, Case, Mismatch, Trial, placed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ci.emulators.cuda import H100, EmulatedGpu
 from prefillkit.bench.workloads import Workload
-from prefillkit.ops.runtime.selection import route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 _SECTOR_BYTES = 32
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..ops.runtime.cpu import CpuBackend
+from ..ops.runtime.library.cpu import CpuBackend
 
 #: Set to 1, it runs the plugin where that should work but has not been tested or timed.
 OPT_IN = "PREFILLKIT_VLLM"

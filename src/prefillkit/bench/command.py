@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import prefillkit
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 from .flags import PLOT_SUFFIXES, check_output
 from .measure import Measurement, Overhead, measure, measure_overhead

@@ -9,9 +9,9 @@ from torch.nn.functional import pad, silu
 
 from ..models.packing import bounds_of
 from ..ops.conv1d_qkv import backward, native
-from ..ops.runtime import checks, gradients, indices
-from ..ops.runtime.checks import FLOATS
-from ..ops.runtime.replay import replayed
+from ..ops.runtime.pytorch import checks, gradients, indices
+from ..ops.runtime.pytorch.checks import FLOATS
+from ..ops.runtime.pytorch.replay import replayed
 
 _INTEGERS = (torch.int32, torch.int64)
 

@@ -13,8 +13,8 @@ from ci.emulators.aclnn.build import build_package, run_program
 from ci.emulators.aclnn.signatures import CONV, DELTA
 from ci.environments import ROOT
 from prefillkit import ops
-from prefillkit.ops.runtime.aclnn import custom_opp_path
-from prefillkit.ops.runtime.plugins import Plugin
+from prefillkit.ops.runtime.library.aclnn import custom_opp_path
+from prefillkit.ops.runtime.library.plugins import Plugin
 
 LIBRARY = "op_api/lib/libcust_opapi.so"
 EXAMPLE, CHURN = ROOT / "examples/aclnn.cpp", Path(__file__).with_name("churn.cpp")

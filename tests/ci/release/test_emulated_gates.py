@@ -14,7 +14,7 @@ from ci.emulators.cann import relay
 from ci.gates import cann_simulator, under_qemu
 from ci.gates.cases import all_cases
 from ci.gates.report import read_report
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 from tests.ci.release.stand_ins import library, make_wheel
 
 ASCENDCL = """

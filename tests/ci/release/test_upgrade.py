@@ -11,7 +11,7 @@ from ci.release.local_index import local_index
 from ci.release.rehearsal import pip_install, rehearse
 from ci.release.source import ROOT
 from ci.toml import read_toml
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 from tests.ci.release.stand_ins import make_wheel
 
 EXTRA = 'Provides-Extra: cu13\nRequires-Dist: prefillkit-cu13>=0.1; extra == "cu13"\n'

@@ -17,8 +17,8 @@ from ci.release.clean_room import CleanRoom
 from ci.release.gating import run_gate
 from ci.release.steps import ReleaseError
 from prefillkit.bench import timing
-from prefillkit.ops.runtime.backend import Backend
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library.backend import Backend
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 from tests.ci.release.stand_ins import library, make_wheel
 
 #: Stands in for the workloads and for the clock, so that no time is measured.

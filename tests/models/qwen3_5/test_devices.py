@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from prefillkit.models.qwen3_5 import linear_attention
-from prefillkit.ops.runtime import selection
-from prefillkit.ops.runtime.abi import DTYPE_CODES
-from prefillkit.ops.runtime.cpu import CpuBackend
+from prefillkit.ops.runtime.library import selection
+from prefillkit.ops.runtime.library.abi import DTYPE_CODES
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 from tests.models.qwen3_5.tiny import CLOSE, assert_same_gradients, gradients, ids, logits, pair
 
 MIXER = {"pk_conv1d_qkv", "pk_gated_delta_chunk", "pk_gated_delta_update"}

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..runtime import checks
-from ..runtime.replay import replayed
+from ..runtime.pytorch import checks
+from ..runtime.pytorch.replay import replayed
 from . import native
 
 

@@ -10,7 +10,7 @@ from itertools import chain, pairwise
 import torch
 from torch import Tensor
 
-from .selection import host_reads
+from ..library.selection import host_reads
 
 
 def visible(tensor: Tensor | None) -> bool:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from .backend import Backend
-from .selection import host_reads
+from ..library.backend import Backend
+from ..library.selection import host_reads
 
 _WORD = ctypes.sizeof(c_uint64)
 _FEW = 2048

@@ -3,7 +3,7 @@
 from importlib.resources import files
 from pathlib import Path
 
-from ..plugins import Plugin
+from .plugins import Plugin
 
 
 def custom_opp_path(plugin: Plugin) -> Path | None:

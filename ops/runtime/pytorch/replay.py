@@ -20,8 +20,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from . import gradients, selection
-from .backend import Backend
+from ..library import selection
+from ..library.backend import Backend
+from . import gradients
 from .recording import COMPILER_HELPERS, Launch, Recording, Tape
 
 _P = ParamSpec("_P")

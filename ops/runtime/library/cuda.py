@@ -4,9 +4,9 @@ import ctypes
 
 import torch
 
-from ..abi import Context
-from ..backend import Backend
-from ..plugins import find_plugin
+from .abi import Context
+from .backend import Backend
+from .plugins import find_plugin
 
 
 class CudaBackend(Backend):

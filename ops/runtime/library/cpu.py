@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from ... import runtime
-from ..abi import Context
-from ..backend import Backend
+from .abi import Context
+from .backend import Backend
 
 #: Each thread keeps a workspace of this size. Beside the work of a call that needs more, asking how
 #: much and allocating it take no time.

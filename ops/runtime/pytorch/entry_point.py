@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ..library.abi import TensorView, argument_struct, describe
+from ..library.backend import Backend
 from . import replay
-from .abi import TensorView, argument_struct, describe
-from .backend import Backend
 
 
 class EntryPoint:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from ..abi import Context
-from ..backend import Backend
-from ..plugins import find_plugin
+from .abi import Context
+from .backend import Backend
+from .plugins import find_plugin
 
 _OLDEST_CANN_MAJOR = 9
 

@@ -1,0 +1,1 @@
+"""The native libraries: finding and loading one for a device, and calling its C ABI."""
