@@ -4,15 +4,20 @@ Without a 16-bit kernel for the CPU, torch computes each output as a separate do
 AVX-512 without BF16 it emulates those instructions. Either is several times slower than fp32. And
 on AMD chips with AVX-512, its MKL is slower than its oneDNN. All of these sum in fp32 and round
 once, so only the order of the sum differs.
+
+oneDNN has two traps. It compiles code for each new shape and keeps it, at up to 1 MiB a shape, so
+it is given only a few numbers of tokens, padded with zeros. And it multiplies a weight that is not
+dense in a scalar loop, a thousand times more slowly, so it is never given one.
 """
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from ..ops.runtime.pytorch import gradients
 from ..ops.runtime.pytorch.registration import register
@@ -28,8 +33,10 @@ _FEW_ROWS = 4, 384
 _TILE_WEIGHTS, _TILE_ROWS = 1 << 22, 2048
 #: A narrow weight would otherwise give a large tile of outputs.
 _TILE_OUTPUTS = 4096
-#: With a smaller weight, calling oneDNN costs more than it saves.
-_MIN_ONEDNN_WEIGHTS = 1 << 18
+#: With a smaller weight or fewer tokens, calling oneDNN costs more than it saves.
+_MIN_ONEDNN_WEIGHTS, _MIN_ONEDNN_TOKENS = 1 << 18, 64
+
+_Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 
 def _bf16_is_emulated() -> bool:
@@ -111,10 +118,12 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x, weight), rows = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1])
         # `create_graph=True` is rare, and only torch's own matmul takes it with every option.
-        multiply: Any = linear if torch.is_grad_enabled() else _fp32_linear
+        is_recorded = torch.is_grad_enabled()
+        multiply: Any = linear if is_recorded else _fp32_linear
+        sum_over_tokens: Any = _plain_weight_gradient if is_recorded else _fp32_weight_gradient
         return (
             None if weight is None else multiply(grad, weight.T, None),
-            None if x is None else multiply(rows.T, x.flatten(0, -2).T, None),
+            None if x is None else sum_over_tokens(rows, x.flatten(0, -2)),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )
 
@@ -151,7 +160,8 @@ def _can_reroute(
         and weight.dim() == 2
         and (bias is None or bias.shape == weight.shape[:1])
         and not x.is_nested
-        and len(weight) > 0
+        # With one output, widening the input takes longer than torch's product.
+        and len(weight) > 1
         and x.numel() >= _fewest_rows(weight) * weight.shape[1] > 0
         and x.shape[-1] == weight.shape[1]
         and is_slow(
@@ -172,17 +182,28 @@ def _allocate(x: Tensor, weight: Tensor) -> Tensor:
     return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _PREFERS_ONEDNN and torch.backends.mkldnn.enabled and weight.numel() >= _MIN_ONEDNN_WEIGHTS:
-        bias = None if bias is None else bias.contiguous()
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return output
-    return linear(x, weight, bias)
+def _allocate_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return grad.new_empty(grad.shape[1], x.shape[1])
 
 
 def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return _product(x, weight, bias, _multiply)
+
+
+def _gradient_kernel(grad: Tensor, x: Tensor) -> Tensor:
+    """Here the tokens are what is summed over, so both operands are padded."""
+    if not _suits_onednn(len(x), grad.shape[1] * x.shape[1]):
+        return _product(grad.T, x.T, None, linear)
+    return _product(_padded(grad).T, _padded(x).contiguous().T, None, _onednn)
+
+
+def _plain_weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    return grad.T @ x
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, multiply: _Multiply) -> Tensor:
     if x.dtype == torch.float32:
-        return _multiply(x, weight, bias).contiguous()
+        return multiply(x, weight, bias).contiguous()
     if _is_read_in_place(weight) and x.shape[:-1].numel() <= _FEW_ROWS[1]:
         return widening_linear(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], -1)
     output, bias = _allocate(x, weight), None if bias is None else bias.float()
@@ -194,9 +215,40 @@ def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         for start in range(0, len(weight), size):
             tile = slice(start, start + size)
             offset = None if bias is None else bias[tile]
-            results[:, tile] = _multiply(rows, weight[tile].float(), offset)
+            results[:, tile] = multiply(rows, weight[tile].float(), offset)
     return output
 
 
-# An operator, so that torch.compile does not unroll the tiles.
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    tokens = x.shape[:-1].numel()
+    if not (_suits_onednn(tokens, weight.numel()) and _is_dense(weight)):
+        return linear(x, weight, bias)
+    output = _onednn(_padded(x.flatten(0, -2)), weight, bias)
+    return output[:tokens].view(*x.shape[:-1], -1)
+
+
+def _suits_onednn(tokens: int, weights: int) -> bool:
+    is_large = tokens >= _MIN_ONEDNN_TOKENS and weights >= _MIN_ONEDNN_WEIGHTS
+    return _PREFERS_ONEDNN and is_large and bool(torch.backends.mkldnn.enabled)
+
+
+def _is_dense(matrix: Tensor) -> bool:
+    # Not `is_contiguous`, which ignores the stride of a dimension of size 1.
+    return matrix.stride() in ((matrix.shape[1], 1), (1, matrix.shape[0]))
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """To 4, 5, 6 or 7 times a power of two. That adds under a quarter, less than oneDNN saves."""
+    missing = -len(rows) % (1 << (len(rows).bit_length() - 3))
+    return pad(rows, (0, 0, 0, missing)) if missing else rows
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.contiguous()
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return output
+
+
+# Operators, so that torch.compile does not unroll the tiles.
 _fp32_linear = register("_fp32_linear", _kernel, _allocate)
+_fp32_weight_gradient = register("_fp32_weight_gradient", _gradient_kernel, _allocate_gradient)

@@ -41,7 +41,7 @@ class _Widening(TorchFunctionMode):
             return fastest_linear(*args, **given)
         if func is torch.matmul and not given and is_slow(*args) and _has_rows(args[0]):
             return (args[0].float() @ args[1].float()).to(args[0].dtype)
-        if func is torch.bmm and not given and is_slow(*args) and len(args[0]) == len(args[1]) > 0:
+        if func is torch.bmm and not given and _is_batch_of_linears(*args):
             return torch.stack([fastest_linear(x, w.T) for x, w in zip(*args, strict=True)])
         if func is torch._grouped_mm and list(given) == ["offs"] and _is_grouped(*args):
             return _grouped_matmul(args[0], args[1], given["offs"])
@@ -50,6 +50,12 @@ class _Widening(TorchFunctionMode):
 
 def _has_rows(x: Tensor) -> bool:
     return x.dim() > 1 and x.shape[-2] >= MIN_ROWS
+
+
+def _is_batch_of_linears(x: Tensor, weights: Tensor) -> bool:
+    """`batched_mm` experts have a matrix-vector product for each token, which torch does best."""
+    is_batch = x.dim() == weights.dim() == 3 and len(x) == len(weights) > 0
+    return is_batch and min(x.shape[1], weights.shape[2]) > 1 and is_slow(x, weights)
 
 
 def _is_grouped(*operands: Tensor) -> bool:

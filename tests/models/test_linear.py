@@ -22,8 +22,8 @@ def on_any_cpu(monkeypatch):
 
 @pytest.fixture
 def widened_calls(monkeypatch):
-    calls, operator = [], linear._fp32_linear
-    monkeypatch.setattr(linear, "_fp32_linear", lambda *a: (calls.append(a), operator(*a))[1])
+    calls, product = [], linear._product
+    monkeypatch.setattr(linear, "_product", lambda *a: (calls.append(a), product(*a))[1])
     return calls
 
 
@@ -36,7 +36,7 @@ def pair(outputs=8, dtype=torch.bfloat16, bias=True):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize(
-    ("lead", "outputs"), [((16,), 1), ((3, 700), 513), ((2, 3, 5), 4200), ((400,), 4200)]
+    ("lead", "outputs"), [((16,), 2), ((3, 700), 513), ((2, 3, 5), 4200), ((400,), 4200)]
 )
 def test_each_output_is_rounded_once(dtype, bias, lead, outputs, widened_calls):
     stock, widened = pair(outputs, dtype, bias)
@@ -49,32 +49,73 @@ def test_each_output_is_rounded_once(dtype, bias, lead, outputs, widened_calls):
     )
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch lacks oneDNN")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize("layout", ["dense", "transposed", "sliced"])
-def test_onednn_multiplies_where_mkl_is_slow(dtype, layout, monkeypatch):
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", (dtype,))
+LAYOUTS = {
+    "dense": lambda t: t,
+    "transposed": lambda t: t.mT.contiguous().mT,
+    "every other": lambda t: torch.stack([t, t], -1)[..., 1],
+    "part of each row": lambda t: torch.cat([t, t], -1)[..., : t.shape[-1]],
+    "part of each column": lambda t: torch.cat([t.mT, t.mT], -1)[..., : t.shape[-2]].mT,
+    "expanded": lambda t: t[..., :1, :].expand_as(t),
+}
+
+
+@pytest.fixture
+def onednn_calls(monkeypatch):
+    """The operands of each call, on any chip and for a weight of any size."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("torch lacks oneDNN")
+    monkeypatch.setattr(linear, "_SLOW_DTYPES", (*HALVES, torch.float32))
     monkeypatch.setattr(linear, "_PREFERS_ONEDNN", True)
+    monkeypatch.setattr(linear, "_MIN_ONEDNN_WEIGHTS", 0)
+    calls, multiply = [], linear._onednn
+    monkeypatch.setattr(linear, "_onednn", lambda *a: (calls.append(a), multiply(*a))[1])
+    return calls
 
-    def tensor(*shape):
-        if layout == "sliced":
-            return torch.randn(*shape, 2).to(dtype)[..., 1]
-        values = torch.randn(shape).to(dtype)
-        return values if layout == "dense" or len(shape) == 1 else values.mT.contiguous().mT
 
-    layer, x = nn.Linear(520, 530), tensor(2, 200, 520)
-    layer.weight, layer.bias = nn.Parameter(tensor(530, 520)), nn.Parameter(tensor(530))
-    exact = x.double() @ layer.weight.double().T + layer.bias.double()
-    linear.reroute_linears(layer)
-    for enabled in (True, False):
-        monkeypatch.setattr(torch.backends.mkldnn, "enabled", enabled)
-        with torch.profiler.profile() as profile:
-            output = layer(x)
-        assert any(e.name == "mkldnn::_linear_pointwise" for e in profile.events()) == enabled
-        assert output.dtype == dtype and output.is_contiguous()
-        torch.testing.assert_close(
-            output.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=2e-4
-        )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("tokens", [384 + 64, 401])
+def test_onednn_gets_only_dense_weights(dtype, layout, tokens, onednn_calls):
+    """It would multiply any other in its reference loop."""
+    shapes = (1, tokens, 24), (20, 24), (1, 20), (1, tokens, 20)
+    # Every sum of these is exact.
+    x, weight, bias, grad = (LAYOUTS[layout](torch.randint(-1, 2, s).to(dtype)) for s in shapes)
+    layer, results = nn.Linear(24, 20), []
+    linear.reroute_linears(layer, with_gradients=True)
+    for cast in (lambda t: t, torch.Tensor.double):
+        layer.weight, layer.bias = nn.Parameter(cast(weight)), nn.Parameter(cast(bias[0]))
+        inputs = [cast(x).detach().requires_grad_(), layer.weight, layer.bias]
+        with torch.enable_grad():
+            output = layer(inputs[0]).mul_(2)
+        results.append([t.double() for t in (output, *torch.autograd.grad(output, inputs, grad))])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    is_left_to_torch = dtype == torch.float32 and layout not in ("dense", "transposed")
+    assert len(onednn_calls) == (1 if is_left_to_torch else 3)
+    assert all(w.is_contiguous() or w.T.is_contiguous() for _, w, _ in onednn_calls)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_onednn_sees_few_shapes_and_little_padding(dtype, onednn_calls):
+    layer = nn.Linear(24, 20, dtype=dtype)
+    linear.reroute_linears(layer, with_gradients=True)
+    for tokens in range(513, 1025, 7):
+        with torch.enable_grad():
+            layer(torch.ones(tokens, 24, dtype=dtype, requires_grad=True)).sum().backward()
+        assert all(tokens <= max(x.shape) < 1.25 * tokens for x, _, _ in onednn_calls[-3:])
+    assert len({(x.shape, weight.shape) for x, weight, _ in onednn_calls}) == 3 * 4
+
+
+def test_onednn_can_be_switched_off(onednn_calls, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    pair(dtype=torch.float32)[1](torch.randn(100, 24))
+    assert not onednn_calls
+
+
+def test_padded_results_suit_the_compiler(onednn_calls):
+    x, weight, grad = torch.randn(70, 24), torch.randn(20, 24), torch.randn(70, 20)
+    torch.library.opcheck(linear._fp32_linear, (x, weight, None))
+    torch.library.opcheck(linear._fp32_weight_gradient, (grad, x))
+    assert onednn_calls
 
 
 class Marked(nn.Parameter):
@@ -84,6 +125,7 @@ class Marked(nn.Parameter):
 def test_other_calls_are_left_to_torch(widened_calls, monkeypatch):
     (stock, widened), x = pair(), torch.randn(32, 24).bfloat16()
     assert torch.equal(widened(x[:3]), stock(x[:3]))
+    pair(outputs=1)[1](x)
     with torch.enable_grad():
         assert widened(x).grad_fn is not None
     with torch.autocast("cpu", torch.float16):

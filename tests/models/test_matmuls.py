@@ -27,7 +27,8 @@ def matmul_dtypes(model, tokens):
     with torch.profiler.profile(record_shapes=True) as profile:
         model(tokens)
     events = profile.profiler.kineto_results.events()
-    return {event.dtypes()[0] for event in events if event.name() in MATMULS}
+    # A matrix times a vector, as in the shared expert's gate, is not slow.
+    return {e.dtypes()[0] for e in events if e.name() in MATMULS and e.shapes()[1][-1] > 1}
 
 
 @pytest.mark.parametrize("experts", ["eager", "grouped_mm"])
@@ -48,6 +49,14 @@ def test_experts_with_few_tokens_or_none():
     chosen = torch.tensor([[0, 3]] * 27 + [[2, 0]] * 3)
     theirs, ours = (experts(hidden, chosen, weights) for experts in (stock, patched))
     assert ((ours - theirs).norm(dim=1) < 0.01 * theirs.norm(dim=1)).all()
+
+
+def test_experts_with_a_product_for_each_token_are_left_to_torch():
+    model = prefillkit.patch(build("Qwen3_5Moe", experts_implementation="batched_mm")).bfloat16()
+    hidden, weights = torch.randn(30, 64).bfloat16(), torch.rand(30, 2).bfloat16()
+    with torch.profiler.profile() as profile:
+        model.model.layers[0].mlp.experts(hidden, torch.tensor([[0, 3]] * 30), weights)
+    assert sum(event.name == "aten::bmm" for event in profile.events()) == 2
 
 
 def test_decode_keeps_torchs_matmul():
