@@ -19,5 +19,7 @@ nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "tests"]
 
 sys.path.insert(0, str(ROOT))
+if fault := importlib.import_module("ci.logins").exposed_mirror():
+    sys.exit(fault)
 for area in pkgutil.iter_modules([str(ROOT / "ci" / "sessions")]):
     importlib.import_module(f"ci.sessions.{area.name}")

@@ -10,8 +10,13 @@ import shutil
 import subprocess
 import sys
 import traceback
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
+
+from .logins import exposed_mirror, redacted
+
+_ROOT = Path(__file__).parent.parent
 
 
 class ToolchainError(OSError):
@@ -44,10 +49,26 @@ def conda_prefix(name: str, *specs: str, machine: str = "") -> Path:
 
 def install(prefix: Path, *specs: str, runs_at: Path | None = None, machine: str = "") -> None:
     """Install into `prefix`, which may then be moved to `runs_at`. `machine` may name another."""
-    moved = [f"--runs-at={runs_at}"] if runs_at else []
-    command = [sys.executable, __file__, *moved, f"--machine={machine}", "--", str(prefix), *specs]
-    if status := subprocess.run(command, check=False).returncode:
+    if fault := exposed_mirror():
+        raise ToolchainError(fault)
+    options = [f"--machine={machine}", *([f"--runs-at={runs_at}"] if runs_at else [])]
+    command = [sys.executable, "-m", __name__, *options, "--", str(prefix.absolute()), *specs]
+    # A prefix that moves goes into a manylinux image.
+    env = os.environ | ({"CONDA_OVERRIDE_GLIBC": "2.28"} if runs_at else {})
+    if status := subprocess.run(command, cwd=_ROOT, env=env, check=False).returncode:
         raise ToolchainError(f"installing {' '.join(specs)} ended with {status}; see above")
+    # Its records hold each package's address, and so a mirror's password.
+    shutil.rmtree(prefix / "conda-meta", ignore_errors=True)
+
+
+@cache
+def pto_include() -> Path:
+    """PTO's headers, fetched as the product's build fetches them."""
+    headers = cache_dir() / "pto-isa"
+    options = [f"-DPTO_INCLUDE={headers}", f"-DPython_EXECUTABLE={sys.executable}"]
+    script = _ROOT / "ops/runtime/ascend/pto.cmake"
+    subprocess.run([sys.executable, "-m", "cmake", *options, "-P", script], check=True)
+    return headers
 
 
 async def _solve_and_install(
@@ -81,11 +102,11 @@ def _main() -> NoReturn:
     try:
         asyncio.run(_solve_and_install(**vars(options)))
     except BaseException as error:
-        print(*traceback.format_exception_only(error), sep="", end="", file=sys.stderr, flush=True)
+        message = "".join(traceback.format_exception_only(error))
+        print(redacted(message), end="", file=sys.stderr, flush=True)
         status = 1
     os._exit(status)
 
 
 if __name__ == "__main__":
-    # The builder images run this file alone.
     _main()

@@ -4,10 +4,8 @@ FROM ${BASE}
 
 RUN command -v bisheng || { echo "The base image has no bisheng, CANN's compiler." >&2; exit 1; }
 
-ARG PIP_INDEX_URL
-COPY . /opt/prefillkit/
 # CANN's Python packages are not wanted in the build.
-ENV PYTHONPATH="" \
-    PIP_CERT=/opt/prefillkit/ca-bundle.pem
-RUN /opt/python/cp311-cp311/bin/python -m pip install --no-cache-dir --require-hashes \
-    --only-binary=:all: --requirement /opt/prefillkit/requirements.txt
+ENV PYTHONPATH=""
+COPY wheels /opt/wheels
+RUN /opt/python/cp311-cp311/bin/python -m pip install --no-cache-dir --no-index --no-deps \
+    /opt/wheels/*.whl

@@ -1,11 +1,9 @@
 # Takes the place of Huawei's images in a rehearsal. It holds no CANN, and what it builds cannot run
-# on an NPU. The base is the image of cpu.Dockerfile, and PACKAGES names Clang.
+# on an NPU. The base is the image of cpu.Dockerfile.
 ARG BASE
 FROM ${BASE}
 
-ARG CONDA_CHANNEL_ALIAS
-ARG PACKAGES
-RUN python /opt/prefillkit/toolchains.py /opt/clang ${PACKAGES} && rm -rf /root/.cache/rattler
+COPY clang /opt/clang
 
 # As in manylinux, only the C++ compiler's own -lstdc++ gives a library that older systems load.
 RUN shopt -s globstar && rm /opt/compiler/**/libstdc++.so \

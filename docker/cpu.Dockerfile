@@ -3,14 +3,7 @@
 ARG BASE=quay.io/pypa/manylinux_2_28
 FROM ${BASE}
 
-ARG PIP_INDEX_URL
-ARG CONDA_CHANNEL_ALIAS
-COPY . /opt/prefillkit/
-ENV PATH=/opt/python/cp311-cp311/bin:${PATH} \
-    SSL_CERT_FILE=/opt/prefillkit/ca-bundle.pem \
-    PIP_CERT=/opt/prefillkit/ca-bundle.pem
-RUN python -m pip install --no-cache-dir --require-hashes --only-binary=:all: \
-    --requirement /opt/prefillkit/requirements.txt
-
-ARG PACKAGES
-RUN python /opt/prefillkit/toolchains.py /opt/compiler ${PACKAGES} && rm -rf /root/.cache/rattler
+ENV PATH=/opt/python/cp311-cp311/bin:${PATH}
+COPY wheels /opt/wheels
+RUN python -m pip install --no-cache-dir --no-index --no-deps /opt/wheels/*.whl
+COPY compiler /opt/compiler

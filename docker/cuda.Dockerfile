@@ -1,7 +1,5 @@
-# Builds a CUDA plugin. The base is the image of cpu.Dockerfile, and PACKAGES names the toolkit.
+# Builds a CUDA plugin. The base is the image of cpu.Dockerfile.
 ARG BASE
 FROM ${BASE}
 
-ARG CONDA_CHANNEL_ALIAS
-ARG PACKAGES
-RUN python /opt/prefillkit/toolchains.py /opt/cuda ${PACKAGES} && rm -rf /root/.cache/rattler
+COPY cuda /opt/cuda

@@ -8,6 +8,10 @@ on:
         description: The wheels to build, such as `cpu-x86_64 cpu-aarch64`, if not all.
         type: string
         default: ""
+      drop-extras:
+        description: The plugins for which the core gets no extra, such as `cann90,cann91`.
+        type: string
+        default: ""
       cached:
         description: Whether to use caches. A release does not, because other runs write them.
         type: boolean
@@ -79,8 +83,9 @@ jobs:
         with:
           persist-credentials: false
       - uses: ./.github/actions/prepare # zizmor: ignore[self-repository]
-      - run: ci/nox -s wheels -- --twice "$VARIANT"
+      - run: ci/nox -s wheels -- --twice "$VARIANT" --drop-extras="$DROPPED"
         env:
+          DROPPED: ${{ inputs.drop-extras }}
           VARIANT: ${{ matrix.variant }}
       # Every job makes the same sdist, and publishing checks that. One copy travels on.
       - if: matrix.variant != 'cpu' || matrix.machine != 'x86_64'

@@ -30,6 +30,7 @@ jobs:
       contents: read
     outputs:
       wheels: ${{ steps.preflight.outputs.wheels }}
+      drop-extras: ${{ steps.preflight.outputs.drop-extras }}
       machines: ${{ steps.preflight.outputs.machines }}
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
@@ -50,6 +51,7 @@ jobs:
     uses: ./.github/workflows/gates.yml # zizmor: ignore[self-repository]
     with:
       wheels: ${{ needs.preflight.outputs.wheels }}
+      drop-extras: ${{ needs.preflight.outputs.drop-extras }}
 
   # Without a status function, a job is skipped when any job before it was, as `hardware` can be.
   dry-run:

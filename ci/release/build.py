@@ -7,12 +7,13 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ..gates.report import sha256
 from ..plugins import stage as stage_plugin
-from ..toolchains import conda_prefix
-from ..variants import Machine, Variant, all_machines, this_machine
+from ..toolchains import conda_prefix, pto_include
+from ..variants import Machine, Variant, all_machines, all_variants, this_machine
 from .audit import CANN_LIBRARIES, audit
 from .images import Images, UnavailableError
 from .source import Source, unpack_sdist
@@ -76,15 +77,16 @@ class DockerBuilder:
         if wheel.variant.backend == "cuda":
             # cibuildwheel copies back whatever is in /output.
             repair += f" && mkdir -p /output && cp -r {_BUILD_TREE}/CMakeFiles /output"
+        elif wheel.variant.backend == "ascend":
+            # Where the build would download them to.
+            shutil.copytree(pto_include(), project / _BUILD_TREE / "pto-isa")
         options = {
             "BUILD": f"cp311-manylinux_{machine}",
             f"MANYLINUX_{machine.upper()}_IMAGE": self.prepare(wheel.variant),
-            "CONTAINER_ENGINE": "docker; disable_host_mount: true",
+            "CONTAINER_ENGINE": "docker; disable_host_mount: true; create_args: --network=none",
             # The image holds the pinned build tools.
             "BUILD_FRONTEND": "build; args: --no-isolation",
             "ENVIRONMENT": " ".join(f"{k}={shlex.quote(v)}" for k, v in settings.items()),
-            # The Ascend build downloads its headers.
-            "ENVIRONMENT_PASS_LINUX": "PIP_INDEX_URL" if wheel.variant.backend == "ascend" else "",
             "REPAIR_WHEEL_COMMAND": repair,
         }
         env: dict[str, str | None] = dict.fromkeys(n for n in os.environ if n.startswith("CIBW_"))
@@ -131,6 +133,15 @@ class HostBuilder:
 
 
 Builder = DockerBuilder | HostBuilder
+
+
+def buildable(builder: Builder) -> list[Variant]:
+    found = []
+    for variant in all_variants().values():
+        with suppress(UnavailableError):
+            builder.prepare(variant)
+            found.append(variant)
+    return found
 
 
 def build_plain(project: Path, env: Mapping[str, str | None]) -> Path:

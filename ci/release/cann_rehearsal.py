@@ -34,7 +34,7 @@ def stand_in_image() -> str:
     files = {f"emulators/{p.relative_to(emulators)}": p for p in paths if p.is_file()}
     files |= {str(path.relative_to(headers)): path for path in headers.glob("acl/**/*.h")}
     base = Images(this_machine(), _BASES).builder(variant_named("cpu"))
-    return build_image("cann-stand-in", "cann-stand-in", base, ["clangxx=19"], files)
+    return build_image("cann-stand-in", "cann-stand-in", base, {"clang": ["clangxx=19"]}, files)
 
 
 def _require_refusal(release: Release, folder: Path) -> None:

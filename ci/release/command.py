@@ -3,16 +3,18 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..toolchains import ToolchainError
 from ..variants import Variant, all_machines, all_variants, this_machine, variant_named
-from .build import Builder, DockerBuilder, HostBuilder
+from .build import Builder, DockerBuilder, HostBuilder, buildable
+from .extras import extras_to_drop
 from .github import fetch_history
 from .index import Index
 from .pipeline import Pipeline, print_summary
 from .preflight import Plan, preflight
-from .source import Source
+from .source import NO_ADDRESS, Source
 from .steps import ReleaseError, stage_times
 from .wheel import built_wheels
 
@@ -38,6 +40,7 @@ def _parser(session: str) -> argparse.ArgumentParser:
         )
     if session == "wheels":
         add("--twice", action="store_true", help="build again, and require the same bytes")
+        add("--drop-extras", default="", metavar="A,B", help="give the core no extra for these")
     if session in ("wheels", "gate"):
         add("--machine", choices=all_machines(), help="cross-build its core, and gate it in qemu")
     if session == "gate":
@@ -87,7 +90,13 @@ def _builder(options: argparse.Namespace) -> Builder:
     return HostBuilder() if options.host else DockerBuilder(_bases(options))
 
 
+def _without_extras(pipeline: Pipeline, names: Sequence[str]) -> Pipeline:
+    dropped = tuple(variant_named(name).name for name in names)
+    return replace(pipeline, source=replace(pipeline.source, dropped_extras=dropped))
+
+
 def _wheels(pipeline: Pipeline, variants: list[Variant], options: argparse.Namespace) -> None:
+    pipeline = _without_extras(pipeline, options.drop_extras.replace(",", " ").split())
     if options.machine in (None, this_machine().name):
         pipeline.wheels(variants, _builder(options), options.twice)
     elif options.base:
@@ -140,11 +149,16 @@ def _release(pipeline: Pipeline, variants: list[Variant], options: argparse.Name
     if options.all and variants:
         raise ValueError("give --all or name variants, not both")
     index, previous, builder = _index(options), _previous(options), _builder(options)
-    if index:
-        pipeline.source.require_releasable()
     if not options.all and not variants:
         # The core alone. A real index takes only a manylinux wheel.
         variants, builder = [variant_named("cpu")], builder if options.base else HostBuilder()
+    if index:
+        pipeline.source.require_releasable()
+        if index.is_pypi and not pipeline.source.links:
+            raise ReleaseError(NO_ADDRESS)
+        variants = variants or buildable(builder)
+        dropped = extras_to_drop(index, pipeline.source.version, variants)
+        pipeline = _without_extras(pipeline, dropped)
     wheels = pipeline.wheels(_with_core(variants), builder, twice=True)
     if wheels[0].variant.is_plugin:
         raise ReleaseError("this machine cannot build the core wheel")

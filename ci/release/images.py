@@ -1,25 +1,26 @@
-"""The builder images. A tag is a digest of the image's inputs, so an unchanged one is reused."""
+"""The builder images. A tag is a digest of the image's inputs, so an unchanged one is reused.
+
+Whatever an image needs is downloaded outside it, so no mirror's address or login can enter it.
+"""
 
 import configparser
 import hashlib
-import os
 import shutil
-import ssl
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib import resources
 from pathlib import Path
 
-import certifi
-
-from ..variants import Machine, Variant
+from .. import toolchains
+from ..variants import Machine, Variant, this_machine
 from . import base_image
 from .source import BUILD_REQUIREMENTS, ROOT
 from .steps import ReleaseError, run, stage
 
-#: Passed to Docker by name alone, because a mirror's address can hold a password.
-MIRROR_SETTINGS = ("PIP_INDEX_URL", "CONDA_CHANNEL_ALIAS")
+#: Of the oldest base.
+_GLIBC_MINOR = 28
 
 
 class UnavailableError(ReleaseError):
@@ -49,11 +50,6 @@ def require_image(image: str) -> str:
     return image
 
 
-def _ca_bundle() -> Path:
-    """What the user trusts, which behind a mirror can be a private authority."""
-    return Path(ssl.get_default_verify_paths().cafile or certifi.where())
-
-
 def _public_base(machine: Machine) -> str:
     pins = configparser.ConfigParser(inline_comment_prefixes="#")
     pins.read_string(
@@ -76,15 +72,15 @@ class Images:
             raise UnavailableError(f"Docker is not usable ({reason}); try --host") from error
         if variant.image:
             base = require_image(self._bases.get(variant.name, variant.image))
-            return build_image(variant.name, variant.backend, base, ())
+            return build_image(variant.name, variant.backend, base, {})
         if variant.is_plugin:
-            return build_image(variant.name, variant.backend, self._core, variant.conda)
+            return build_image(variant.name, variant.backend, self._core, {"cuda": variant.conda})
         return self._core
 
     @cached_property
     def _core(self) -> str:
         packages = (*self._machine.compiler, self._machine.sysroot)
-        return build_image("cpu", "cpu", self._core_base(), packages)
+        return build_image("cpu", "cpu", self._core_base(), {"compiler": packages})
 
     def _core_base(self) -> str:
         chosen = self._bases.get("cpu")
@@ -92,37 +88,47 @@ class Images:
             try:
                 return require_image(_public_base(self._machine))
             except UnavailableError as error:
-                print(f"{error}\nUsing a base made from packages instead.", flush=True)
-        elif chosen != "packages":
+                advice = "Name another with --base IMAGE, or give --base packages or --host"
+                raise UnavailableError(f"{error}\n{advice}") from error
+        if chosen != "packages":
             return require_image(chosen)
-        tag = _tag("base", Path(base_image.__file__).read_bytes(), self._machine.sysroot)
+        recipe = (Path(each.__file__ or "").read_bytes() for each in (base_image, toolchains))
+        tag = _tag("base", *recipe, self._machine.sysroot)
         if _identity(tag) is None:
             with stage("Image base"):
                 base_image.import_base_image(tag, self._machine)
         return tag
 
 
+def _download_build_tools(folder: Path) -> None:
+    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(5, _GLIBC_MINOR + 1))]
+    platforms = (f"--platform={tag}_{this_machine().name}" for tag in tags)
+    wanted = ("--python-version=3.11", "--only-binary=:all:", "--no-deps", "--require-hashes")
+    files = (f"--requirement={BUILD_REQUIREMENTS}", f"--dest={folder}")
+    run(sys.executable, "-m", "pip", "download", *platforms, *wanted, *files)
+
+
 def build_image(
-    name: str, kind: str, base: str, packages: Sequence[str], files: Mapping[str, Path] = {}
+    name: str,
+    kind: str,
+    base: str,
+    prefixes: Mapping[str, Sequence[str]],
+    files: Mapping[str, Path] = {},
 ) -> str:
-    """From docker/<kind>.Dockerfile. `files` adds to its context."""
-    context = {
-        **dict(sorted(files.items())),
-        "Dockerfile": ROOT / "docker" / f"{kind}.Dockerfile",
-        "requirements.txt": BUILD_REQUIREMENTS,
-        "toolchains.py": ROOT / "ci" / "toolchains.py",
-        "ca-bundle.pem": _ca_bundle(),
-    }
-    contents = (path.read_bytes() for path in context.values())
-    tag = _tag(name, str(_identity(base)), *packages, *contents)
+    """From docker/<kind>.Dockerfile. Its context holds `files`, the build tools' wheels, and a
+    folder of conda-forge packages for each of `prefixes`, which runs under /opt."""
+    copied = {**dict(sorted(files.items())), "Dockerfile": ROOT / "docker" / f"{kind}.Dockerfile"}
+    contents = (path.read_bytes() for path in (*copied.values(), BUILD_REQUIREMENTS))
+    tag = _tag(name, str(_identity(base)), repr(prefixes), *contents)
     if _identity(tag) is None:
-        arguments = [f"BASE={base}", *(name for name in MIRROR_SETTINGS if name in os.environ)]
-        if packages:
-            arguments.append(f"PACKAGES={' '.join(packages)}")
-        with stage(f"Image {name}"), tempfile.TemporaryDirectory() as folder:
-            for file, path in context.items():
-                (Path(folder) / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, Path(folder) / file)
-            options = (f"--build-arg={argument}" for argument in arguments)
-            run("docker", "build", "--force-rm", f"--tag={tag}", *options, folder)
+        with stage(f"Image {name}"), tempfile.TemporaryDirectory() as scratch:
+            context = Path(scratch)
+            for file, path in copied.items():
+                (context / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, context / file)
+            _download_build_tools(context / "wheels")
+            for folder, packages in prefixes.items():
+                toolchains.install(context / folder, *packages, runs_at=Path("/opt", folder))
+            options = (f"--tag={tag}", "--network=none", f"--build-arg=BASE={base}")
+            run("docker", "build", "--force-rm", *options, context)
     return tag

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
@@ -16,9 +16,11 @@ from twine.exceptions import TwineException
 from twine.utils import DEFAULT_CONFIG_FILE, get_repository_from_config
 
 from ..gates.report import sha256
+from ..logins import is_loopback, is_private, redacted
 from .steps import ReleaseError, credentials, run
 
 _TIMEOUT_SECONDS = 60
+_HTTPS_ONLY = "an index's URL must start with https:// and a host, or with http:// on loopback"
 _Answer = TypeVar("_Answer")
 
 
@@ -33,9 +35,20 @@ def checked_url(url: str) -> str:
             "an index's URL must hold no credentials or query; "
             "set TWINE_USERNAME and TWINE_PASSWORD instead"
         )
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise ReleaseError("an index's URL must start with https:// or http:// and a host")
+    if parts.scheme not in ("http", "https") or not parts.hostname or not is_private(url):
+        raise ReleaseError(_HTTPS_ONLY)
     return url
+
+
+class _PrivateSession(requests.Session):
+    """Holds links and redirects to the rule for an index's URL: ~/.netrc gives them logins too."""
+
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        if not is_private(url := request.url or ""):
+            raise ValueError(f"it leads to {url}, but {_HTTPS_ONLY}")
+        if is_loopback(url):
+            options["proxies"] = {}
+        return super().send(request, **options)
 
 
 def project_of(path: Path) -> str:
@@ -74,7 +87,8 @@ class Index:
         try:
             url = str(get_repository_from_config(DEFAULT_CONFIG_FILE, name)["repository"])
         except TwineException as error:
-            raise ReleaseError(error) from error
+            # Its other lines can quote the file.
+            raise ReleaseError(str(error).splitlines()[0]) from None
         except KeyError as error:
             raise ReleaseError(f"[{name}] in {DEFAULT_CONFIG_FILE} has no repository") from error
         return replace(cls.at(url, simple_url), name=name)
@@ -96,7 +110,7 @@ class Index:
         return username, password
 
     def _ask(self, url: str, question: Callable[[PyPISimple], _Answer]) -> _Answer:
-        with requests.Session() as session:
+        with _PrivateSession() as session:
             session.trust_env = not self.embedded
             client = PyPISimple(self.simple_url, session=session)
             try:
@@ -111,7 +125,7 @@ class Index:
                     session.auth = self._login()
                     return question(client)
             except (OSError, ValueError) as error:
-                raise ReleaseError(f"cannot read {url}: {error}") from error
+                raise ReleaseError(redacted(f"cannot read {url}: {error}")) from None
 
     def _require_simple_api(self, session: requests.Session) -> None:
         """A wrong address lacks every project too, and would hide the previous release."""
@@ -167,7 +181,10 @@ class Index:
 
     def upload(self, path: Path, attestation: Path | None = None) -> None:
         username, password = self._login()
-        env: dict[str, str | None] = {"no_proxy": "*"} if self.embedded else {**credentials()}
+        env: dict[str, str | None] = {} if self.embedded else {**credentials()}
+        if is_loopback(self.upload_url):
+            # A proxy would read the password.
+            env["no_proxy"] = "*"
         env |= {"TWINE_USERNAME": username or None, "TWINE_PASSWORD": password or None}
         # twine would prefer this to a name. A wide screen keeps it from folding a token in two.
         env |= {"TWINE_REPOSITORY_URL": None, "COLUMNS": "10000"}

@@ -109,8 +109,6 @@ class Pipeline:
         release = Release.of(self.source, self.sdist, wheels)
         release.require_fit_for(index, allow_no_hardware, tagged=not dry_run)
         self._write_attachments(release, waived=allow_no_hardware)
-        if not release.wheels[0].wheel.metadata().get_all("Project-URL"):
-            warn("The wheels were built without the repository's address, so their links are dead.")
         with stage(f"Publish to {index.upload_url}"):
             upload(release.files, index, attest, dry_run)
 

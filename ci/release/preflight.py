@@ -9,10 +9,11 @@ from pathlib import Path
 from packaging.version import Version
 
 from ..variant_tables import jobs
-from ..variants import Machine, Variant, all_variants, this_machine
+from ..variants import Machine, Variant, this_machine
+from .extras import extras_to_drop
 from .index import Index
 from .publish import NEW_PROJECTS_A_DAY, machines_left_out
-from .source import Source
+from .source import NO_ADDRESS, Source
 from .steps import ReleaseError, warn
 from .wheel import Wheel
 
@@ -45,10 +46,7 @@ class Plan:
 def _faults_of_the_source(plan: Plan) -> Iterator[str]:
     yield from plan.source.faults(tagged=not plan.dry_run)
     if not plan.source.links:
-        yield (
-            "the repository's address is unknown, so the README's links would be dead on the "
-            "index. Run in GitHub Actions, or set Source under [project.urls] in pyproject.toml"
-        )
+        yield NO_ADDRESS
 
 
 def _faults_of_the_settings(plan: Plan) -> Iterator[str]:
@@ -74,7 +72,7 @@ def _faults_on_pypi(plan: Plan, new: Sequence[str]) -> Iterator[str]:
     if len(new) > NEW_PROJECTS_A_DAY:
         yield (
             f"{names}. PyPI takes {NEW_PROJECTS_A_DAY} a day from an account. Name fewer variants "
-            "in PUBLISH_OPTIONS, and add the others a day later"
+            "in PUBLISH_OPTIONS, and add the others with the next version"
         )
     if len(new) > 1 and plan.attest:
         yield (
@@ -91,12 +89,6 @@ def _warnings(plan: Plan) -> Iterator[str]:
             f"The index already has {', '.join(again)}. Unless this run finishes that release, "
             "raise the version."
         )
-    left_out = (variant for variant in all_variants().values() if variant not in plan.variants)
-    if unowned := [variant.project for variant in left_out if not plan.index.has(variant.project)]:
-        yield (
-            f"The core's extras name {', '.join(unowned)}, which the index will not have. "
-            "Anyone can take such a name until it is published."
-        )
 
 
 def preflight(plan: Plan) -> None:
@@ -105,6 +97,7 @@ def preflight(plan: Plan) -> None:
     try:
         new = [variant.project for variant in plan.variants if not plan.index.has(variant.project)]
         faults += _faults_on_pypi(plan, new) if plan.index.is_pypi else ()
+        dropped = ",".join(extras_to_drop(plan.index, plan.source.version, plan.variants))
         for text in _warnings(plan):
             warn(text)
     except ReleaseError as error:
@@ -112,7 +105,10 @@ def preflight(plan: Plan) -> None:
     if faults:
         raise ReleaseError("\n- ".join(["this release would not be published:", *faults]))
     print(f"{plan.source.tag} can go to {plan.index.upload_url} as: {', '.join(plan.wheels)}")
+    if dropped:
+        print(f"The other plugins are not released there, so build with --drop-extras={dropped}")
     if outputs := os.environ.get("GITHUB_OUTPUT"):
         runners = [{"machine": each.name, "runner": each.runner} for each in plan.machines]
         with Path(outputs).open("a", encoding="utf-8") as file:
             file.write(f"wheels={' '.join(plan.wheels)}\nmachines={json.dumps(runners)}\n")
+            file.write(f"drop-extras={dropped}\n")

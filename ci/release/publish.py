@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..gates.report import sha256
-from ..variants import all_machines, variant_named
+from ..variants import all_machines
 from .evidence import Gated, gated
+from .extras import require_owned_extras
 from .index import Index, project_of
 from .previous import previous_on
-from .source import Source
+from .source import NO_ADDRESS, Source
 from .steps import ReleaseError, credentials, run
 from .wheel import Wheel
 
@@ -54,8 +55,8 @@ class Release:
 
     @property
     def files(self) -> list[Path]:
-        """Plugins first, because the core's extras need them. The sdist last, because pip would
-        compile one that came before the core."""
+        """Plugins first, so that their names are ours before the core's extras point at them. The
+        sdist last, because pip would compile one that came before the core."""
         ordered = sorted(self.wheels, key=lambda each: not each.wheel.variant.is_plugin)
         return [*(each.wheel.path for each in ordered), self.sdist]
 
@@ -72,6 +73,9 @@ class Release:
         if names := ", ".join(e.wheel.label for e in self.wheels if e.wheel.is_from_stand_in()):
             raise ReleaseError(f"a stand-in compiler built {names}, which no real index may get")
         self.source.require_releasable(tagged)
+        require_owned_extras(index, [each.wheel for each in self.wheels])
+        if index.is_pypi and not self.wheels[0].wheel.metadata().get_all("Project-URL"):
+            raise ReleaseError(f"{NO_ADDRESS}. Then build the wheels again")
         if self.without_hardware and not allow_no_hardware:
             names = ", ".join(f"{e.wheel.label} ({e.evidence})" for e in self.without_hardware)
             raise ReleaseError(
@@ -102,16 +106,11 @@ def _attest(path: Path) -> Path:
 def upload(
     files: Sequence[Path], index: Index, attest: bool = False, dry_run: bool = False
 ) -> None:
-    """Upload what the index lacks. A conflict is found before anything is sent.
-
-    The files go in order, but a plugin that is new to the index goes last. An index can refuse a
-    new project, and that must not hold back the core.
-    """
+    """Upload what the index lacks, in order. A conflict is found before anything is sent."""
     missing = index.missing(files)
     new = {project for project in set(map(project_of, missing)) if not index.has(project)}
-    last = new - {variant_named("cpu").project}
     attestations = {path: _attest(path) for path in missing if attest and not dry_run}
-    for path in sorted(files, key=lambda path: project_of(path) in last):
+    for path in files:
         outcome = (
             "already there" if path not in missing else "would upload" if dry_run else "uploaded"
         )

@@ -19,6 +19,10 @@ from .steps import ReleaseError, run
 
 ROOT = Path(__file__).parents[2]
 BUILD_REQUIREMENTS = ROOT / "docker" / "requirements.txt"
+NO_ADDRESS = (
+    "the repository's address is unknown, so the README's links would be dead on the index. "
+    "Run in GitHub Actions, or set Source under [project.urls] in pyproject.toml"
+)
 #: 1980, the earliest time that a zip file holds. It dates the files of a tree without git.
 _EARLIEST_EPOCH = 315532800
 #: The user's own git settings can hide files, which the sdist would take all the same.
@@ -48,6 +52,8 @@ class Source:
     #: Stands for every time inside a built file.
     epoch: int = _EARLIEST_EPOCH
     repository: str | None = None
+    #: The plugins for which the core gets no extra.
+    dropped_extras: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, root: Path = ROOT) -> "Source":
@@ -102,16 +108,24 @@ class Source:
         run(sys.executable, "-m", "build", *options, project, env=env)
         return folder / self.sdist_name
 
+    def _adapt(self, project: Path) -> None:
+        pyproject = project / "pyproject.toml"
+        dropped = tuple(f"{name} = [" for name in self.dropped_extras)
+        lines = pyproject.read_text("utf-8").splitlines(keepends=True)
+        pyproject.write_text("".join(e for e in lines if not e.startswith(dropped)), "utf-8")
+        if self.links:
+            self.links.write_into(project)
+
     def build_sdist(self, folder: Path) -> Path:
-        """Every wheel is built from it, and so gets its links. The checkout is left as it is."""
+        """Every wheel is built from it, and so gets its metadata. The checkout is left as it is."""
         folder.mkdir(parents=True, exist_ok=True)
         # Outside the checkout, whose .gitignore would hide the unpacked files.
         with tempfile.TemporaryDirectory() as scratch:
             sdist = self._pack(self.root, Path(scratch))
-            if self.links:
+            if self.links or self.dropped_extras:
                 project = unpack_sdist(sdist, Path(scratch))
                 (project / "PKG-INFO").unlink()
-                self.links.write_into(project)
+                self._adapt(project)
                 sdist = self._pack(project, Path(scratch))
             draft = Path(shutil.copy(sdist, folder / f"{self.sdist_name}.part"))
         return draft.replace(folder / self.sdist_name)

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..logins import redacted
+
 _CREDENTIALS = ("TWINE_", "ACTIONS_ID_TOKEN_")
 _TAIL_LINES = 40
 
@@ -67,6 +69,6 @@ def run(
         raise ReleaseError(f"cannot run {command[0]}: {error.strerror}") from error
     output = done.stdout or ""
     if done.returncode:
-        tail = output.splitlines()[-_TAIL_LINES:]
+        tail = redacted(output).splitlines()[-_TAIL_LINES:]
         raise ReleaseError("\n".join([f"`{label}` exited with {done.returncode}", *tail]))
     return output

@@ -37,10 +37,9 @@ def rattler(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
-def test_the_images_command_survives_rattlers_exit(tmp_path):
+def test_an_install_survives_rattlers_exit(tmp_path):
     assert subprocess.run([sys.executable, "-c", "import rattler"]).returncode < 0
-    command = [sys.executable, toolchains.__file__, "--machine=x86_64", tmp_path / "gcc", "a", "b"]
-    subprocess.run(command, check=True)
+    toolchains.install(tmp_path / "gcc", "a", "b", machine="x86_64")
     toolchains.install(tmp_path / "moved", "c", runs_at="/opt/c", machine="aarch64")
     assert (tmp_path / "log").read_text() == "a b None linux-64\nc /opt/c linux-aarch64\n"
 

@@ -81,7 +81,7 @@ def test_a_tag_is_published_installed_and_announced(world):
     run = world.push_tag("v1.0rc1", "cpu\ncu13 --allow-no-hardware", secrets=["PYPI_TOKEN=first"])
     assert passed(run) and jobs(run) == RELEASE
     projects = [name.split("-")[0] for name in world.index.uploads]
-    assert projects == ["prefillkit"] * 3 + ["prefillkit_cu13"] * 2
+    assert projects == ["prefillkit_cu13"] * 2 + ["prefillkit"] * 3
     assert "__token__:first" in world.index.logins and not world.index.attested
     assert {call[1] for call in run.calls if call[0] == "verify"} == set(all_machines())
     assert not (world.folder / "caches").exists()
@@ -96,6 +96,7 @@ def test_a_tag_is_published_installed_and_announced(world):
         metadata = sdist.extractfile("prefillkit-1.0rc1/PKG-INFO").read().decode()
     assert f"Project-URL: Changelog, {files}/CHANGELOG.md" in metadata
     assert f"]({files}/docs/installing.md)" in metadata and "](docs/" not in metadata
+    assert "prefillkit-cu13" in metadata and "Requires-Dist: prefillkit-cu12" not in metadata
 
 
 def test_a_wrong_tag_and_the_default_settings_stop_the_first_job(world):

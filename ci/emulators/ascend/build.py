@@ -6,7 +6,6 @@ import platform
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Literal
 
-from ci.toolchains import cache_dir, conda_prefix
+from ci.toolchains import conda_prefix, pto_include
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
@@ -50,16 +49,6 @@ class BuildError(Exception):
 def compiler() -> str:
     """Clang 19, from the machine or else from conda-forge."""
     return shutil.which("clang++-19") or str(conda_prefix("clang", "clangxx=19") / "bin/clang++")
-
-
-@cache
-def pto_include() -> Path:
-    """PTO's headers, fetched as the product's build fetches them."""
-    headers = cache_dir() / "pto-isa"
-    options = [f"-DPTO_INCLUDE={headers}", f"-DPython_EXECUTABLE={sys.executable}"]
-    script = ROOT / "ops/runtime/ascend/pto.cmake"
-    subprocess.run([sys.executable, "-m", "cmake", *options, "-P", script], check=True)
-    return headers
 
 
 def run_compiler(*arguments: str | Path) -> None:

@@ -10,7 +10,8 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 
-from ..ascend.build import ROOT, compiler, pto_include
+from ...toolchains import pto_include
+from ..ascend.build import ROOT, compiler
 
 _CORES = ("__DAV_CUBE__", "__DAV_VEC__")
 _FLAGS = [

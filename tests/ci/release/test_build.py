@@ -1,6 +1,7 @@
 """Choosing images and variants. `docker` here is a script that only keeps a list of images."""
 
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -23,7 +24,7 @@ echo "$@" >> log
 case $1 in
   image) grep -xF "$4" images;;
   pull) grep -xF "$2" registry >> images || { echo "no such host"; exit 1; };;
-  build) echo "${3#--tag=}" >> images;;
+  build) echo "${3#--tag=}" >> images; cat "$6/Dockerfile" "$6"/*/specs >> inputs; true;;
 esac
 """
 PUBLIC = "public.test/manylinux"
@@ -44,7 +45,14 @@ def docker(tmp_path, monkeypatch):
         "import_base_image",
         lambda tag, machine: (folder / "images").write_text(f"{tag}\n"),
     )
+    monkeypatch.setattr(images_module, "_download_build_tools", lambda folder: None)
+    monkeypatch.setattr(images_module.toolchains, "install", note_specs)
     return folder
+
+
+def note_specs(prefix, *specs, runs_at):
+    prefix.mkdir()
+    (prefix / "specs").write_text(" ".join(specs))
 
 
 def builds(docker):
@@ -62,19 +70,29 @@ def test_an_image_is_built_again_only_when_its_inputs_change(docker):
     assert image_of(cu13) == first
     core, plugin = builds(docker)
     assert f"BASE={PUBLIC}" in core
-    assert "BASE=prefillkit-builder-cpu" in plugin and "cuda-version=13.0" in plugin
+    assert "BASE=prefillkit-builder-cpu" in plugin
+    assert "cuda-version=13.0" in (docker / "inputs").read_text()
     assert image_of(replace(cu13, conda=("cuda-version=13.1",))) != first
     assert len(builds(docker)) == 3
 
 
-def test_without_a_registry_the_base_is_made_from_packages(docker, capsys, monkeypatch):
-    monkeypatch.setenv("PIP_INDEX_URL", "https://me:hidden@mirror.test/")
-    tag = image_of(variant_named("cpu"))
-    assert "no such host\nUsing a base made from packages" in capsys.readouterr().out
-    assert image_of(variant_named("cpu"), cpu="packages") == tag
+def test_the_base_is_made_from_packages_only_when_asked(docker):
+    with pytest.raises(UnavailableError, match=r"no such host\n.*--base packages"):
+        image_of(variant_named("cpu"))
+    image_of(variant_named("cpu"), cpu="packages")
     (command,) = builds(docker)
     assert "BASE=prefillkit-builder-base" in command
-    assert "PIP_INDEX_URL" in command and "hidden" not in command
+
+
+@pytest.mark.parametrize("name", all_variants())
+def test_an_image_is_built_offline_and_learns_of_no_mirror(docker, monkeypatch, name):
+    for setting in ("PIP_INDEX_URL", "CONDA_CHANNEL_ALIAS"):
+        monkeypatch.setenv(setting, "https://me:hidden@mirror.test/")
+    (docker / "registry").write_text(PUBLIC)
+    image_of(variant_named(name), **{name: PUBLIC})
+    for command in builds(docker):
+        assert "--network=none" in command and re.findall(r"--build-arg=(\w+)", command) == ["BASE"]
+    assert set(re.findall(r"^ARG (\w+)", (docker / "inputs").read_text(), re.M)) == {"BASE"}
 
 
 def test_a_base_that_was_asked_for_is_never_replaced(docker):

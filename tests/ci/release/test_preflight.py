@@ -66,6 +66,6 @@ def test_the_workflow_learns_what_to_build(
     outputs = dict(line.split("=") for line in (tmp_path / "outputs").read_text().splitlines())
     assert outputs["wheels"] == f"cpu-{core.machine} cu13-{core.machine}"
     assert [each["machine"] for each in json.loads(outputs["machines"])] == [core.machine]
-    machine, again, names = capsys.readouterr().out.split("::warning::")[1:]
+    machine, again = capsys.readouterr().out.split("::warning::")[1:]
     assert "wheel of cpu, cu13" in machine and f"already has {core.path.name}" in again
-    assert "extras name prefillkit-cu12, prefillkit-cann90, prefillkit-cann91, which" in names
+    assert outputs["drop-extras"] == "cu12,cann90,cann91"

@@ -1,6 +1,7 @@
 """What may reach an index, and how. The "real" index is a server on loopback."""
 
 import json
+import re
 import subprocess
 from dataclasses import replace
 
@@ -10,10 +11,11 @@ from ci.gates.report import sha256
 from ci.release import index as index_module
 from ci.release.command import run_session
 from ci.release.evidence import gated
+from ci.release.extras import extras_to_drop
 from ci.release.index import Index
 from ci.release.previous import fetch_previous
 from ci.release.publish import Release, upload
-from ci.release.source import Source
+from ci.release.source import Source, unpack_sdist
 from ci.release.steps import ReleaseError, run
 from ci.release.wheel import STAND_IN_LABEL
 from tests.ci.release.stand_ins import VERSION, make_sdist, make_wheel, pass_gates, report
@@ -107,12 +109,12 @@ def test_a_killed_release_resumes_and_says_what_lacks_hardware(
 
     server.room = 1
     with pytest.raises(
-        ReleaseError, match=r"(?s)tar.gz was not uploaded.*someone:\*\*\*"
+        ReleaseError, match=r"(?s)cann91.* was not uploaded.*someone:\*\*\*"
     ) as stopped:
         publish("--allow-no-hardware")
     server.room = 100
     publish("--allow-no-hardware")
-    files = [core.path, pipeline.sdist, cuda.path, cann.path]
+    files = [cuda.path, cann.path, core.path, pipeline.sdist]
     assert server.uploads == [path.name for path in files]
     assert server.files == {path.name: path.read_bytes() for path in files}
     assert "someone:a-secret-token" in server.logins
@@ -127,13 +129,41 @@ def test_a_killed_release_resumes_and_says_what_lacks_hardware(
     assert run("sha256sum", "--check", "SHA256SUMS", cwd=pipeline.dist).count(": OK") == 4
 
 
-def test_a_refused_new_project_does_not_hold_back_the_core(pipeline, gated_wheel, server):
+def test_a_refused_plugin_holds_back_the_core_that_names_it(pipeline, gated_wheel, server):
     core, known, new = map(gated_wheel, ("cpu", "cu13", "cu12"))
-    server.files, server.room_for_projects = {"prefillkit_cu13-0.1.0-py3-none-any.whl": b""}, 2
-    files = Release.of(pipeline.source, pipeline.sdist, [core, new, known]).files
+    server.files, server.room_for_projects = {"prefillkit_cu13-0.1.0-py3-none-any.whl": b""}, 1
+    files = Release.of(pipeline.source, pipeline.sdist, [core, known, new]).files
     with pytest.raises(ReleaseError, match=r"(?s)cu12.*Too many new.*4 new projects a day"):
         upload(files, Index.at(server.url + "legacy/"))
-    assert server.uploads == [known.path.name, core.path.name, pipeline.sdist.name]
+    assert server.uploads == [known.path.name]
+
+
+def test_the_cores_extras_name_only_our_own_projects(tmp_path, pipeline, gated_wheel, server):
+    extra = 'Requires-Dist: Prefillkit_CU13>=0.1; extra == "cu13"\n'
+    core, plugin = make_wheel(pipeline.dist, headers=extra), gated_wheel("cu13")
+    index = Index.at(server.url)
+    pass_gates(core, pipeline.sdist, pipeline.source.commit)
+    Release.of(pipeline.source, pipeline.sdist, [core, plugin]).require_fit_for(index, True)
+    alone = Release.of(pipeline.source, pipeline.sdist, [core])
+    strangers = {"prefillkit_cu13-9-py3-none-any.whl": b""}
+    earlier = make_wheel(tmp_path, version="0.1.0", headers=extra).path
+    for server.files in ({}, strangers, {earlier.name: earlier.read_bytes()}):
+        with pytest.raises(ReleaseError, match=r"name prefillkit-cu13, .*--drop-extras=cu12,cu13,"):
+            alone.require_fit_for(index, True)
+    server.files |= strangers
+    assert extras_to_drop(index, VERSION, []) == ("cu12", "cann90", "cann91")
+
+
+def test_a_dropped_extra_is_not_in_the_sdist(tmp_path):
+    source = replace(Source.read(), dropped_extras=("cu12", "cann90"))
+    metadata = (unpack_sdist(source.build_sdist(tmp_path), tmp_path) / "PKG-INFO").read_text()
+    assert re.findall(r"^Requires-Dist: prefillkit-(\w+)", metadata, re.M) == ["cu13", "cann91"]
+
+
+def test_pypi_gets_no_wheel_with_dead_links(pipeline, gated_wheel, server):
+    release = Release.of(pipeline.source, pipeline.sdist, [gated_wheel("cpu")])
+    with pytest.raises(ReleaseError, match="the repository's address is unknown"):
+        release.require_fit_for(Index.at(server.url + "legacy/"), False)
 
 
 def test_a_dry_run_needs_no_tag_and_uploads_nothing(gated_wheel, publish, refused, server, capfd):

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import venv
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,14 +24,14 @@ def build(source, dist, variant):
     from tests.ci.release.stand_ins import make_wheel, report
 
     # The real sdist, made once for all jobs.
-    kept = WORLD / "sdists" / source.commit / source.sdist_name
+    kept = WORLD / "sdists" / "-".join((source.commit, *source.dropped_extras)) / source.sdist_name
     with (WORLD / "sdist.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         sdist = kept if kept.exists() else source.build_sdist(kept.parent)
     files, headers = {}, f"Project-URL: Source, {source.repository}\n"
     if variant == "cpu":
         files["prefillkit/__main__.py"] = DOCTOR
-        for name in ("cu12", "cu13"):
+        for name in sorted({"cu12", "cu13"} - set(source.dropped_extras)):
             headers += (
                 f'Provides-Extra: {name}\nRequires-Dist: prefillkit-{name}; extra == "{name}"\n'
             )
@@ -89,7 +90,8 @@ def run_real(session, arguments):
 def run_stand_in(session, arguments):
     from ci.release.source import Source
 
-    source = Source.read()
+    dropped = next((e.split("=")[1] for e in arguments if e.startswith("--drop-extras=")), "")
+    source = replace(Source.read(), dropped_extras=tuple(filter(None, dropped.split(","))))
     for variant in (each for each in arguments if not each.startswith("-")):
         if session == "wheels":
             build(source, source.root / "dist", variant)
