@@ -1,8 +1,10 @@
 """A repeated call skips its Python, and must be no different for that."""
 
 import gc
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -17,7 +19,7 @@ from prefillkit.ops.conv1d_qkv import native as conv_native
 from prefillkit.ops.gated_norm import gated_norm
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
-from prefillkit.ops.runtime.pytorch import replay
+from prefillkit.ops.runtime.pytorch import recording, replay
 from prefillkit.ops.runtime.pytorch.recording import Recording
 from tests.ops.inputs import (
     attention_call,
@@ -125,6 +127,57 @@ def test_results_are_fresh_and_no_tensor_is_kept(replays):
     del call, first
     gc.collect()
     assert not any(reference() is not None for reference in references)
+
+
+def with_masks(count, rows, kind):
+    q, kv, window = torch.ones(1, 1, 1), torch.ones(rows, 1), torch.tensor([[0, 1]])
+    attend = partial(ops.sparse_attention, q, kv, window, torch.zeros(1))
+    return (partial(attend, scale=1.0 + n, kv_valid=kind([True] * rows)) for n in range(count))
+
+
+def with_indices(count):
+    q, kv, window = torch.ones(1, 1, 1), torch.ones(2000, 1), torch.tensor([[0, 1]])
+    attend = partial(ops.sparse_attention, q, kv, window, torch.zeros(1), entries=kv)
+    return (partial(attend, scale=1.0 + n, indices=torch.arange(2000)[None]) for n in range(count))
+
+
+def with_experts(count):
+    x = torch.ones(128, 1).bfloat16()
+    counts = ([0] * n + [128] + [0] * (255 - n) for n in range(count))
+    return (partial(ops.fused_transpose_split_quant, x, each) for each in counts)
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        partial(with_masks, 200, 1, torch.tensor),
+        partial(with_masks, 3, 30_000, list),
+        partial(with_masks, 40, 1000, tuple),
+        partial(with_experts, 6),
+    ],
+    ids=["options", "long-lists", "lists", "experts"],
+)
+def test_new_kinds_of_call_do_not_pile_up(calls, monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_KINDS", replay._MOST_KINDS // 64)
+    assert bytes_kept_by(calls()) < 500_000
+
+
+def test_checked_index_values_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(recording, "_MOST_PASSED", recording._MOST_PASSED // 16)
+    assert bytes_kept_by(with_indices(20)) < 500_000
+
+
+def bytes_kept_by(calls):
+    with route_cpu_tensors(CpuBackend()):
+        warmed(next(calls), {})
+        tracemalloc.start()
+        try:
+            for call in calls:
+                warmed(call, {})
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
 
 
 def test_one_tensor_given_twice_does_not_stand_for_both_later(replays):

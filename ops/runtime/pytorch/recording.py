@@ -17,6 +17,10 @@ from ..library.selection import host_reads
 
 _WORD = ctypes.sizeof(c_uint64)
 _FEW = 2048
+#: The index values that last passed each recording's checks. They can outweigh it, so only the
+#: recordings of about one step keep theirs.
+_passed: dict["Recording", list[Any]] = {}
+_MOST_PASSED = 32
 #: What torch.compile's own code compares, allocates and slices tensors with, past the dispatcher.
 #: They are private, and with a torch that lacks one, nothing is recorded.
 COMPILER_HELPERS: Any = getattr(torch._C._dynamo, "guards", None)
@@ -73,7 +77,6 @@ class Recording:
         checked = [tape.arguments[names[i]] for i in read]
         #: The arguments whose values are checked, if it is quicker to compare them with the last.
         self._read = read if all(host_reads(t) and t.numel() <= _FEW for t in checked) else None
-        self._passed: list[Any] = []
         # A buffer may be returned as another dtype of the same size.
         dtypes = {t.untyped_storage(): t.dtype for t in tree_leaves(results) if t is not None}
         buffers = [t.view(dtypes.get(t.untyped_storage(), t.dtype)) for t in tape.buffers]
@@ -100,9 +103,11 @@ class Recording:
         if self._read is None:
             self._check(tensors)
         # Each layer of a step comes with the same values.
-        elif (values := [tensors[i].tolist() for i in self._read]) != self._passed:
+        elif (values := [tensors[i].tolist() for i in self._read]) != _passed.get(self, []):
             self._check(tensors)
-            self._passed = values
+            if len(_passed) >= _MOST_PASSED:
+                _passed.clear()
+            _passed[self] = values
         buffers = [allocate() for allocate in self._allocators]
         words = type(self._words).from_buffer_copy(self._words)
         bases = [*map(Tensor.data_ptr, (*tensors, *buffers)), ctypes.addressof(words)]

@@ -29,7 +29,10 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 #: An operator forgets its calls when it has met this many kinds, or this many under one key.
-_MOST_KEYS, _MOST_VARIANTS = 512, 8
+_MOST_KINDS, _MOST_VARIANTS = 512, 8
+#: A recording grows with the lists in its call, so this many entries count as one more kind. A call
+#: with a longer list than the second figure is not kept.
+_ENTRIES_A_KIND, _LONGEST_LIST = 16, 1024
 _PLAIN = frozenset({type(None), bool, int, float, str, torch.dtype})
 _TENSORS, _LISTS = frozenset({Tensor, nn.Parameter}), frozenset({list, tuple})
 
@@ -58,7 +61,7 @@ def _picker(places: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-@lru_cache(_MOST_KEYS)
+@lru_cache(_MOST_KINDS)
 def _places(form: tuple[type | str, ...]) -> _Places | None:
     """`form` is the arguments' types, and the keywords. None means that it is never replayed."""
     kinds = [kind for kind in form if isinstance(kind, type)]
@@ -93,9 +96,11 @@ def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 def replayed(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """For a function that checks its arguments, calls one operator, and returns views of that."""
     known: dict[tuple[object, ...], list[_Variant]] = {}
+    kinds_met = 0
     positional = list(inspect.signature(function).parameters)
 
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        nonlocal kinds_met
         if torch.compiler.is_compiling() or _is_observed() or _thread.tape is not None:
             return function(*args, **kwargs)
         values: tuple[Any, ...] = (*args, *kwargs.values())
@@ -105,7 +110,8 @@ def replayed(function: Callable[_P, _R]) -> Callable[_P, _R]:
             return function(*args, **kwargs)
         tensors, scalars = places.tensors(values), places.scalars(values)
         for place in places.lists:
-            if not _PLAIN.issuperset(kinds := tuple(map(type, items := values[place]))):
+            items = values[place]
+            if len(items) > _LONGEST_LIST or not _PLAIN.issuperset(kinds := (*map(type, items),)):
                 return function(*args, **kwargs)
             scalars += (tuple(items), kinds)
         if tensors[0].is_nested:
@@ -129,8 +135,10 @@ def replayed(function: Callable[_P, _R]) -> Callable[_P, _R]:
                 return results
 
         results = function(*args, **kwargs)
-        if len(known) >= _MOST_KEYS:
+        if kinds_met >= _MOST_KINDS:
             known.clear()
+            kinds_met = 0
+        kinds_met += 1 + sum(len(values[place]) for place in places.lists) // _ENTRIES_A_KIND
         known[key] = [*known.get(key, ())[1 - _MOST_VARIANTS :], _Variant(tensors)]
         return results
 
