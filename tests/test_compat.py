@@ -157,6 +157,15 @@ def test_a_ring_cache_gives_what_a_shifting_one_does(tokens, slots):
     assert torch.equal(rings, turned(pool, seen + tokens))
 
 
+@pytest.mark.parametrize(("slots", "message"), [([0, 2], "holds slot 2"), ([1, 1], "twice")])
+def test_a_rings_slots_are_checked_in_a_compiled_graph(slots, message):
+    update = torch.compile(compat.causal_conv1d_update, fullgraph=True, backend="aot_eager")
+    x, rings, weight = torch.randn(2, 8), torch.zeros(2, 8, 4), torch.randn(8, 4)
+    with pytest.raises(ValueError, match=message):
+        update(x, rings, weight, None, None, torch.tensor([0, 0]), torch.tensor(slots))
+    assert not rings.any()
+
+
 def test_hints_and_the_old_layout_name():
     call = delta_tokens(20) | {"cu_seqlens": torch.tensor([0, 7, 20]), "output_final_state": True}
     hints = {"cu_seqlens_cpu": call["cu_seqlens"], "chunk_indices": torch.zeros(2, 2).long()}

@@ -11,6 +11,7 @@ from ..models.packing import bounds_of
 from ..ops.conv1d_qkv import backward, native
 from ..ops.runtime.pytorch import checks, gradients, indices
 from ..ops.runtime.pytorch.checks import FLOATS
+from ..ops.runtime.pytorch.registration import register
 from ..ops.runtime.pytorch.replay import replayed
 
 _INTEGERS = (torch.int32, torch.int64)
@@ -203,6 +204,15 @@ def causal_conv1d_update(
     return out if x.ndim == 3 else out[..., 0]
 
 
+def _check_slots(slots: Tensor, pool_size: int) -> Tensor:
+    indices.check_slots("conv_state_indices", slots, pool_size, -1)
+    return slots.clone()
+
+
+# An operator, so that a compiled graph checks them too.
+_checked_slots = register("_checked_slots", _check_slots, lambda slots: slots.clone())
+
+
 def _convolve_on_ring(
     x: Tensor,
     weight: Tensor,
@@ -218,9 +228,7 @@ def _convolve_on_ring(
     if slots is None:
         slots, live = rows, rows
     else:
-        if not torch.compiler.is_compiling():
-            indices.check_slots("conv_state_indices", slots, len(rings), -1)
-        slots = slots.to(x.device)
+        slots = _checked_slots(slots, len(rings)).to(x.device)
         live = ((slots >= 0) & (slots < len(rings))).nonzero()[:, 0]
     slot, seen = slots[live, None], seen.to(x.device)[live, None]
     history = rings[slot, :, (seen + torch.arange(-past, 0, device=x.device)) % columns].mT
