@@ -22,7 +22,8 @@ typedef struct pk_conv1d_qkv_args {
   pk_tensor has_initial_state;   /* [N] */
   int64_t all_have_state;        /* stands in for an absent has_initial_state */
   pk_tensor num_accepted_tokens; /* [N]; selects verification, with the history from column 0 */
-  int64_t pad_slot_id;
+  int64_t pad_slot_id;           /* a slot that is padding, as -1 is; zero means none */
+  int64_t pad_slot_id_is_set;    /* from ABI 4: non-zero makes a pad_slot_id of zero mean slot 0 */
 } pk_conv1d_qkv_args;
 
 PK_API int32_t pk_conv1d_qkv_workspace(const pk_conv1d_qkv_args* args, const pk_context* context,

@@ -28,7 +28,8 @@ int64_t require_conv1d_inputs(const Args& a) {
 }
 
 inline pk_conv1d_qkv_args validated(const pk_conv1d_qkv_args* given) {
-  const pk_conv1d_qkv_args a = read_struct(given);
+  pk_conv1d_qkv_args a = read_struct(given);
+  default_pad_slot_id(a);
   const int64_t sequences = require_conv1d_inputs(a);
   const int64_t channels = a.x.shape[2], width = a.weight.shape[1];
   require_tensor("out", a.out, Kind::kFloat, {elements_of(a.x, 3)});
@@ -36,9 +37,10 @@ inline pk_conv1d_qkv_args validated(const pk_conv1d_qkv_args* given) {
   require_optional("cache_indices", a.cache_indices, Kind::kIndex, {sequences});
   require_optional("has_initial_state", a.has_initial_state, Kind::kFlag, {sequences});
   require_optional("num_accepted_tokens", a.num_accepted_tokens, Kind::kIndex, {sequences});
-  if (present(a.conv_states)) {
-    require_tensor("conv_states", a.conv_states, Kind::kFloat,
+  require_optional("conv_states", a.conv_states, Kind::kFloat,
                    {present(a.cache_indices) ? kAnySize : sequences, channels, kAnySize});
+  require_writable("conv_states", a.conv_states, 3);
+  if (present(a.conv_states)) {
     require(a.conv_states.shape[2] >= width - 1, "conv_states needs at least W - 1 columns");
   } else {
     require(!present(a.cache_indices) && !present(a.has_initial_state) && !a.all_have_state &&

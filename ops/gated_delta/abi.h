@@ -8,29 +8,32 @@
  */
 typedef struct pk_gated_delta_args {
   int64_t size;
-  pk_tensor q;    /* [B, T, Hk, K], unit stride along K */
-  pk_tensor k;    /* like q */
-  pk_tensor v;    /* [B, T, Hv, V], unit stride along V, q's dtype */
-  pk_tensor g;    /* [B, T, Hv]; only float32 before ABI 2, or on Ascend before 3 */
-  pk_tensor beta; /* [B, T, Hv] */
-  pk_tensor out;  /* [B, T, Hv, V], contiguous, q's dtype */
-  double scale;
+  pk_tensor q;                   /* [B, T, Hk, K], unit stride along K */
+  pk_tensor k;                   /* like q */
+  pk_tensor v;                   /* [B, T, Hv, V], unit stride along V, q's dtype */
+  pk_tensor g;                   /* [B, T, Hv] */
+  pk_tensor beta;                /* [B, T, Hv] */
+  pk_tensor out;                 /* [B, T, Hv, V], contiguous, q's dtype */
+  double scale;                  /* zero means K^-0.5 */
   int64_t l2norm;                /* non-zero normalises q and k first */
   pk_tensor cu_seqlens;          /* [N + 1] with B = 1; absent means N = B */
   pk_tensor initial_state;       /* [N, Hv, K, V], optional; chunked only */
   pk_tensor final_state;         /* [N, Hv, K, V], optional; chunked only */
   pk_tensor states;              /* [slots, Hv, K, V], instead of those two; the update needs it */
   pk_tensor state_indices;       /* [N, M]; absent means slot n for sequence n */
-  pk_tensor has_initial_state;   /* [N] */
+  pk_tensor has_initial_state;   /* [N]; chunked only, as the update always resumes */
   int64_t all_have_state;        /* stands in for an absent has_initial_state */
   int64_t slot_per_token;        /* update only: token t's state goes to slot [n, t]; else M = 1 */
   pk_tensor num_accepted_tokens; /* [N], with slot_per_token; absent means 1 */
-  int64_t pad_slot_id;
-  /* From ABI 2, or on Ascend from 3: g and beta may be raw projections. */
+  int64_t pad_slot_id;           /* a slot that is padding, as -1 is; zero means none */
+  /* g and beta may be raw projections. */
   pk_tensor A_log;   /* [Hv], optional; the log decay is then -exp(A_log) * softplus(g + dt_bias) */
   pk_tensor dt_bias; /* [Hv], optional, with A_log */
   int64_t use_beta_sigmoid_in_kernel; /* non-zero takes the sigmoid of beta */
   int64_t allow_neg_eigval;           /* non-zero doubles that sigmoid */
+  /* From ABI 4. */
+  int64_t pad_slot_id_is_set; /* non-zero makes a pad_slot_id of zero mean slot 0 */
+  int64_t scale_is_set;       /* non-zero makes a scale of zero mean 0 */
 } pk_gated_delta_args;
 
 PK_API int32_t pk_gated_delta_chunk_workspace(const pk_gated_delta_args* args,
@@ -69,6 +72,7 @@ typedef struct pk_gated_delta_backward_args {
   pk_tensor grad_initial_state;
   pk_tensor grad_A_log;
   pk_tensor grad_dt_bias;
+  int64_t scale_is_set; /* from ABI 4: non-zero makes a scale of zero mean 0 */
 } pk_gated_delta_backward_args;
 
 PK_API int32_t pk_gated_delta_backward_workspace(const pk_gated_delta_backward_args* args,

@@ -46,8 +46,10 @@ int64_t require_delta_inputs(const Args& a) {
 }
 
 inline pk_gated_delta_args validated(const pk_gated_delta_args* given, DeltaMode mode) {
-  const pk_gated_delta_args a = read_struct(given);
+  pk_gated_delta_args a = read_struct(given);
   const int64_t sequences = require_delta_inputs(a);
+  default_pad_slot_id(a);
+  default_scale(a, a.q.shape[3]);
   const int64_t heads = a.v.shape[2], key_size = a.q.shape[3], value_size = a.v.shape[3];
   require_tensor("out", a.out, Kind::kFloat, {a.v.shape[0], a.v.shape[1], heads, value_size});
   require(a.out.dtype == a.q.dtype, "q, k, v and out must have one dtype");
@@ -58,9 +60,11 @@ inline pk_gated_delta_args validated(const pk_gated_delta_args* given, DeltaMode
                    {sequences, a.slot_per_token ? kAnySize : 1});
   require_optional("has_initial_state", a.has_initial_state, Kind::kFlag, {sequences});
   require_optional("num_accepted_tokens", a.num_accepted_tokens, Kind::kIndex, {sequences});
-  if (present(a.states)) {
-    require_tensor("states", a.states, Kind::kFloat,
+  require_optional("states", a.states, Kind::kFloat,
                    {present(a.state_indices) ? kAnySize : sequences, heads, key_size, value_size});
+  require_writable("states", a.states, 4);
+  require_writable("final_state", a.final_state, 4);
+  if (present(a.states)) {
     require(!present(a.initial_state) && !present(a.final_state),
             "states excludes initial_state and final_state");
   } else {
@@ -78,12 +82,13 @@ inline pk_gated_delta_args validated(const pk_gated_delta_args* given, DeltaMode
 }
 
 inline pk_gated_delta_backward_args validated(const pk_gated_delta_backward_args* given) {
-  const pk_gated_delta_backward_args a = read_struct(given);
+  pk_gated_delta_backward_args a = read_struct(given);
   const int64_t sequences = require_delta_inputs(a);
+  default_scale(a, a.q.shape[3]);
   require(a.v.shape[2] / a.q.shape[2] <= kMostBackwardGroup, "Hv / Hk must be at most 256");
   require_optional("grad_final_state", a.grad_final_state, Kind::kFloat,
                    {sequences, a.v.shape[2], a.q.shape[3], a.v.shape[3]});
-  require_gradient("grad_out", a.grad_out, a.v, 4);
+  require_incoming_gradient("grad_out", a.grad_out, a.v, 4);
   require_gradient("grad_q", a.grad_q, a.q, 4);
   require_gradient("grad_k", a.grad_k, a.k, 4);
   require_gradient("grad_v", a.grad_v, a.v, 4);

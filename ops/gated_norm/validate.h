@@ -30,7 +30,7 @@ inline pk_gated_norm_args validated(const pk_gated_norm_args* given) {
 inline pk_gated_norm_backward_args validated(const pk_gated_norm_backward_args* given) {
   const pk_gated_norm_backward_args a = read_struct(given);
   require_norm_inputs(a);
-  require_gradient("grad_out", a.grad_out, a.x, 2);
+  require_incoming_gradient("grad_out", a.grad_out, a.x, 2);
   require_gradient("grad_x", a.grad_x, a.x, 2);
   require_gradient("grad_weight", a.grad_weight, a.weight, 1);
   require_gradient("grad_gate", a.grad_gate, a.gate, 2);

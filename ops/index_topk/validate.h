@@ -16,6 +16,7 @@ inline pk_index_topk_args validated(const pk_index_topk_args* given) {
   require_tensor("weights", a.weights, Kind::kFloat, {queries, heads});
   require_tensor("key_range", a.key_range, Kind::kIndex, {queries, 2});
   require_tensor("out", a.out, Kind::kIndex, {queries, kAnySize});
+  require_writable("out", a.out, 2);
   require(a.keys.dtype == a.q.dtype && a.out.dtype == PK_INT32,
           "keys must have q's dtype, and out must be int32");
   require(is_dense(a.q, 3, 1) && is_dense(a.keys, 2, 1) && is_dense(a.out, 2, 1),

@@ -1,7 +1,7 @@
 /* The types that every operator and backend share. Plain C; docs/c-abi.md is the manual.
  *
- * The ABI only grows. A struct that starts with `size` may gain fields at its end, and zero there
- * means the old behaviour. Every field is eight bytes wide, so no struct has padding. */
+ * The ABI only grows. A struct that starts with `size` may gain fields at its end, and a shorter
+ * one keeps its meaning. Every field is eight bytes wide, so no struct has padding. */
 #ifndef PREFILLKIT_RUNTIME_ABI_H_
 #define PREFILLKIT_RUNTIME_ABI_H_
 
@@ -14,7 +14,7 @@
 #endif
 
 /* Rises by one whenever a field or an entry point is added. */
-#define PK_ABI_VERSION 3
+#define PK_ABI_VERSION 4
 
 enum pk_status {
   PK_OK = 0,
@@ -58,6 +58,7 @@ typedef struct pk_context {
   pk_parallel_for parallel_for; /* CPU: null runs on the calling thread */
   int64_t threads;              /* CPU: how many ranges parallel_for runs at once */
   const char* cpu_isa;          /* CPU: null takes PREFILLKIT_CPU_ISA, or else the best level */
+  int64_t trusts_indices;       /* CPU, from ABI 4: non-zero skips the checks on index values */
 } pk_context;
 
 PK_API int64_t pk_abi_version(void);

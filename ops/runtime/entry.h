@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <exception>
 #include <initializer_list>
@@ -55,6 +56,28 @@ Struct read_struct(const Struct* given) {
   return copy;
 }
 
+// Whether the caller's struct ended before this field of the copy that read_struct made.
+template <class Struct>
+bool predates(const Struct& copy, const int64_t& field) {
+  return reinterpret_cast<const char*>(&field) - reinterpret_cast<const char*>(&copy) >= copy.size;
+}
+
+// These two give a field that was left zero its default, so that kernels can take it as it is. A
+// caller who means zero sets the field's flag, or has a struct from before the flag.
+template <class Args>
+void default_pad_slot_id(Args& a) {
+  if (a.pad_slot_id == 0 && !a.pad_slot_id_is_set && !predates(a, a.pad_slot_id_is_set)) {
+    a.pad_slot_id = -1;
+  }
+}
+
+template <class Args>
+void default_scale(Args& a, int64_t head_size) {
+  if (a.scale == 0 && !a.scale_is_set && !predates(a, a.scale_is_set)) {
+    a.scale = 1 / std::sqrt(static_cast<double>(head_size));
+  }
+}
+
 inline void require_workspace(const pk_context& context, int64_t bytes) {
   require(bytes == 0 || (context.workspace && context.workspace_bytes >= bytes &&
                          reinterpret_cast<uintptr_t>(context.workspace) % 64 == 0),
@@ -106,7 +129,19 @@ inline void require_tensor(const char* name, const pk_tensor& tensor, Kind kind,
 
 inline void require_optional(const char* name, const pk_tensor& tensor, Kind kind,
                              std::initializer_list<int64_t> shape) {
-  if (present(tensor)) require_tensor(name, tensor, kind, shape);
+  // With data but no dtype, it was meant to be present.
+  if (present(tensor) || tensor.data) require_tensor(name, tensor, kind, shape);
+}
+
+// A stride that was left zero would send all the results along its axis to one place.
+inline void require_writable(const char* name, const pk_tensor& tensor, int rank) {
+  if (!present(tensor) || elements_of(tensor, rank) == 0) return;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (tensor.shape[axis] > 1 && tensor.stride[axis] == 0) {
+      throw Error{PK_INVALID_ARGUMENT,
+                  name + (" is written, but has stride 0 on axis " + std::to_string(axis))};
+    }
+  }
 }
 
 // Whether the last `dense` of a tensor's `rank` axes are laid out without gaps.
@@ -123,8 +158,8 @@ inline bool is_dense(const pk_tensor& tensor, int rank, int dense) {
 inline int64_t count_sequences(const pk_tensor& cu_seqlens, int64_t batch) {
   constexpr int64_t kMostSequences = 1 << 24;
   int64_t sequences = batch;
+  require_optional("cu_seqlens", cu_seqlens, Kind::kIndex, {kAnySize});
   if (present(cu_seqlens)) {
-    require_tensor("cu_seqlens", cu_seqlens, Kind::kIndex, {kAnySize});
     require(cu_seqlens.shape[0] >= 1 && batch == 1, "cu_seqlens needs an entry, and B = 1");
     sequences = cu_seqlens.shape[0] - 1;
   }

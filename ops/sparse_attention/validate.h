@@ -7,10 +7,11 @@
 namespace pk {
 
 inline pk_sparse_attention_args validated(const pk_sparse_attention_args* given) {
-  const pk_sparse_attention_args a = read_struct(given);
+  pk_sparse_attention_args a = read_struct(given);
   require_tensor("q", a.q, Kind::kFloat, {kAnySize, kAnySize, kAnySize});
   const int64_t queries = a.q.shape[0], heads = a.q.shape[1], size = a.q.shape[2];
   require(size >= 1 && size <= 512, "D must be 1 to 512");
+  default_scale(a, size);
   require_tensor("kv", a.kv, Kind::kFloat, {kAnySize, size});
   require_tensor("window", a.window, Kind::kIndex, {queries, 2});
   require_tensor("sinks", a.sinks, Kind::kFloat, {heads});
@@ -19,6 +20,7 @@ inline pk_sparse_attention_args validated(const pk_sparse_attention_args* given)
   require_optional("entry_range", a.entry_range, Kind::kIndex, {queries, 2});
   require_optional("kv_valid", a.kv_valid, Kind::kFlag, {a.kv.shape[0]});
   require_tensor("out", a.out, Kind::kFloat, {queries, heads, size});
+  require_writable("out", a.out, 3);
   require(present(a.indices) + present(a.entry_range) == present(a.entries),
           "entries must come with exactly one of indices and entry_range");
   const auto like_q = [&](const pk_tensor& t, int rank) {

@@ -26,8 +26,18 @@ from prefillkit.ops.softmax_pool import native as pool
 from prefillkit.ops.sparse_attention import native as sparse
 from prefillkit.ops.transpose_quant import native as quant
 from prefillkit.ops.widening_linear import native as linear
-from tests.ops.inputs import chunk_call, conv_call, quant_call, update_call
+from tests.ops.inputs import (
+    attention_call,
+    chunk_call,
+    conv_call,
+    delta_tokens,
+    outcome,
+    quant_call,
+    topk_call,
+    update_call,
+)
 
+CONV, CHUNK, UPDATE = ops.causal_conv1d_qkv, ops.chunk_gated_delta_rule, ops.gated_delta_rule_update
 INCLUDE = Path(ops.__file__).parent
 HEADERS = sorted(INCLUDE.glob("*/*abi.h"))
 ENTRIES = (conv.ENTRY, delta.CHUNK, norm.ENTRY, quant.ENTRY, sparse.ENTRY, topk.ENTRY, linear.ENTRY)
@@ -110,13 +120,145 @@ def test_a_newer_callers_field_is_refused_unless_zero(operator, make):
         operator(**make())
 
 
-def test_fields_that_an_older_caller_lacks_read_as_zero():
-    def shorten(args, _):
-        args.size = conv.ENTRY.struct.pad_slot_id.offset
+def zeroing(*fields, ends_before=None):
+    """A backend whose caller leaves these fields zero, or whose struct is an earlier one."""
 
-    with route_cpu_tensors(Altered(shorten)):
-        v = ops.causal_conv1d_qkv(**conv_call() | {"cache_indices": [0, 1]})[2]
-    assert not v[:3].any() and v[3:].all()
+    def alter(args, _):
+        for field in fields:
+            setattr(args, field, 0)
+        if ends_before:
+            args.size = getattr(type(args), ends_before).offset
+
+    return route_cpu_tensors(Altered(alter))
+
+
+@pytest.mark.parametrize(
+    ("operator", "make", "slots"),
+    [
+        (CONV, conv_call, "cache_indices"),
+        (CHUNK, chunk_call, "state_indices"),
+        (UPDATE, update_call, "state_indices"),
+    ],
+)
+def test_slot_0_is_padding_only_if_the_caller_says_so(operator, make, slots):
+    call = make() | {slots: [0, 2]}
+    live, first, second = (outcome(operator, call | {"pad_slot_id": n}) for n in (-1, 0, 2))
+    assert live != first != second != live
+    with zeroing("pad_slot_id", "pad_slot_id_is_set"):
+        assert outcome(operator, call) == live
+    with zeroing("pad_slot_id_is_set"):
+        assert outcome(operator, call | {"pad_slot_id": 2}) == second
+    for end in "pad_slot_id", "pad_slot_id_is_set":
+        with zeroing("pad_slot_id", ends_before=end):
+            assert outcome(operator, call) == first
+
+
+def gradient_of_q(q, **arguments):
+    q = q.detach().requires_grad_()
+    return torch.autograd.grad(CHUNK(q, **arguments)[0].sum(), q)
+
+
+@pytest.mark.parametrize(
+    ("operator", "make"),
+    [
+        (CHUNK, chunk_call),
+        (UPDATE, update_call),
+        (gradient_of_q, lambda: delta_tokens(20)),
+        (ops.sparse_attention, attention_call),
+    ],
+)
+def test_a_scale_is_zero_only_if_the_caller_says_so(operator, make):
+    call = make()
+    default, zero = (outcome(operator, call | {"scale": scale}) for scale in (None, 0.0))
+    assert default != zero
+    with zeroing("scale", "scale_is_set"):
+        assert outcome(operator, call) == default
+    with zeroing("scale", ends_before="scale_is_set"):
+        assert outcome(operator, call) == zero
+
+
+def test_a_plugin_of_abi_3_is_given_no_flag():
+    def check(args, context):
+        assert not any(bytes(args)[type(args).pad_slot_id_is_set.offset :])
+        assert not context.trusts_indices
+
+    backend = Altered(check)
+    backend.abi_version = 3
+    with route_cpu_tensors(backend):
+        CONV(**conv_call(), pad_slot_id=0)
+        UPDATE(**update_call(), pad_slot_id=0, scale=0.0)
+    assert backend.calls == 2
+
+
+@pytest.mark.parametrize(
+    ("operator", "make", "field"),
+    [
+        (CONV, conv_call, "conv_states"),
+        (UPDATE, update_call, "states"),
+        (CHUNK, lambda: delta_tokens(20) | {"output_final_state": True}, "final_state"),
+        (gradient_of_q, lambda: delta_tokens(20), "grad_q"),
+        (ops.sparse_attention, attention_call, "out"),
+        (ops.index_topk, topk_call, "out"),
+    ],
+)
+def test_a_result_whose_strides_were_left_zero_is_refused(operator, make, field):
+    def forget(args, _):
+        if hasattr(args, field):
+            strides = getattr(args, field).stride
+            strides[:] = [stride == 1 for stride in strides]
+
+    with route_cpu_tensors(Altered(forget)), pytest.raises(ValueError, match=f"{field} is written"):
+        operator(**make())
+
+
+def verifying(slots, accepted, lengths=(2, 1)):
+    return update_call(lengths) | {"state_indices": slots, "num_accepted_tokens": accepted}
+
+
+def drafts(accepted, bounds):
+    options = {"history": "first", "num_accepted_tokens": accepted, "cu_seqlens": bounds}
+    return conv_call() | options | {"conv_states": torch.zeros(4, 128, 5)}
+
+
+def changed(make, name, value):
+    call = make()
+    call[name].view(-1)[-1] = value
+    return call
+
+
+@pytest.mark.parametrize(
+    ("operator", "make", "message"),
+    [
+        (CONV, lambda: conv_call() | {"cache_indices": [1, 4]}, r"cache_indices\[1\] holds 4"),
+        (CONV, lambda: conv_call() | {"cache_indices": [1, 1]}, "slot 1 twice"),
+        (CONV, lambda: conv_call() | {"cu_seqlens": [0, 3, 13]}, r"cu_seqlens\[2\] holds 13"),
+        (CONV, lambda: drafts([1, 4], [0, 3, 6]), r"tokens\[1\] holds 4, expected 1 to 3"),
+        (CONV, lambda: drafts([1, 1], [0, 3, 7]), "verifies more tokens"),
+        (CHUNK, lambda: chunk_call() | {"cu_seqlens": [1, 3, 5]}, "must start at 0"),
+        (CHUNK, lambda: chunk_call() | {"cu_seqlens": [0, 3, 2]}, r"cu_seqlens\[2\] holds 2"),
+        (UPDATE, lambda: update_call() | {"state_indices": [-2, 0]}, "holds -2"),
+        (UPDATE, lambda: verifying([[0, 1], [2, 1]], [1, 1]), "slot 1 twice"),
+        (UPDATE, lambda: verifying([[0, 1], [2, 3]], [1, 0]), r"tokens\[1\] holds 0"),
+        (UPDATE, lambda: verifying([[0, 1], [2, 3]], [1, 1], (3, 1)), "verifies more tokens"),
+        (ops.sparse_attention, lambda: changed(attention_call, "window", 999), "window"),
+        (ops.sparse_attention, lambda: changed(attention_call, "indices", -2), "indices"),
+        (ops.index_topk, lambda: changed(topk_call, "key_range", -1), "key_range"),
+    ],
+)
+def test_index_values_are_checked_unless_the_context_is_an_earlier_one(operator, make, message):
+    def distrust(_, context):
+        context.trusts_indices = False
+
+    def shorten(_, context):
+        context.size = abi.Context.trusts_indices.offset
+
+    with route_cpu_tensors(Altered(distrust), as_device=True):
+        with pytest.raises(ValueError, match=f"cpu backend: .*{message}"):
+            operator(**make())
+        UPDATE(**verifying([[0, 1], [-1, -1]], [2, 0]))
+        CONV(**drafts([3, 9], [0, 3, 12]) | {"cache_indices": [0, -1]})
+    with route_cpu_tensors(Altered(shorten), as_device=True):
+        operator(**make())
 
 
 @pytest.mark.parametrize(
@@ -127,6 +269,8 @@ def test_fields_that_an_older_caller_lacks_read_as_zero():
         (lambda args, _: setattr(args, "q_dim", 1024), "q_dim"),
         (lambda args, _: setattr(args.weight, "data", None), "weight is null"),
         (lambda args, _: setattr(args.x, "dtype", 4), "x cannot have dtype 4"),
+        (lambda args, _: setattr(args.conv_states, "dtype", 0), "conv_states cannot have dtype 0"),
+        (lambda args, _: setattr(args.cu_seqlens, "dtype", 0), "cu_seqlens cannot have dtype 0"),
         (
             lambda args, _: args.out.shape.__setitem__(0, 5),
             "out has size 5 on axis 0, expected 1536",

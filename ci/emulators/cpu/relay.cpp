@@ -28,7 +28,7 @@ int32_t thread_for_each(int64_t begin, int64_t end, int64_t, pk_range_body body,
 int32_t call(void* library, const std::string& entry, const void* args, const char* isa) {
   using Query = int32_t (*)(const void*, const pk_context*, int64_t*);
   using Run = int32_t (*)(const void*, const pk_context*);
-  pk_context context{sizeof context, nullptr, 0, nullptr, 0, thread_for_each, 3, isa};
+  pk_context context{sizeof context, nullptr, 0, nullptr, 0, thread_for_each, 3, isa, 1};
   const auto query = reinterpret_cast<Query>(dlsym(library, (entry + "_workspace").c_str()));
   if (const int32_t status = query(args, &context, &context.workspace_bytes)) return status;
   context.workspace = std::aligned_alloc(64, context.workspace_bytes);

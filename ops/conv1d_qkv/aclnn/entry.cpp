@@ -43,6 +43,7 @@ class ConvCall final : public Call {
     args_.conv_states = used_cache(a);
     args_.all_have_state = a.run_mode == kDecode;
     args_.pad_slot_id = a.pad_slot_id;
+    args_.pad_slot_id_is_set = 1;
     if (a.activation_mode == kSiluAndPackedQkv) {
       args_.flags = PK_CONV1D_SILU | PK_CONV1D_L2NORM;
       args_.q_dim = a.q_dim;

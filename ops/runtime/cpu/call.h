@@ -29,8 +29,12 @@ struct Kernels {
 template <class Args>
 class Call {
  public:
-  Call(const Kernels<Args>& kernels, const Args& args, const pk_context* context)
+  using IndexCheck = void (*)(const Args&);
+
+  Call(const Kernels<Args>& kernels, const Args& args, const pk_context* context,
+       IndexCheck check_indices = nullptr)
       : args_(args),
+        check_indices_(check_indices),
         context_(read_struct(context)),
         kernel_(*kernels.at_level[level_for(context_).index]) {
     const Plan plan = kernel_.plan(args_);
@@ -44,6 +48,10 @@ class Call {
 
   void run() {
     require_workspace(context_, workspace_bytes());
+    if (check_indices_ && !context_.trusts_indices &&
+        !predates(context_, context_.trusts_indices)) {
+      check_indices_(args_);
+    }
     if (workers_ == 1) {
       run_workers(0, 1, this);
     } else if (context_.parallel_for(0, workers_, 1, run_workers, this) != 0) {
@@ -63,6 +71,7 @@ class Call {
   }
 
   const Args args_;
+  const IndexCheck check_indices_;
   const pk_context context_;
   const Kernel<Args>& kernel_;
   int64_t workers_;

@@ -9,7 +9,10 @@ from pathlib import Path
 
 import torch
 
-ABI_VERSION = 3
+ABI_VERSION = 4
+#: From this version, a zeroed struct is a safe one, and flags ask for anything else. An earlier
+#: library takes every zero as given, checks no index, and would refuse the flags.
+FLAGS_SINCE = 4
 _MOST_AXES = 4
 
 
@@ -50,6 +53,7 @@ class Context(ctypes.Structure):
         ("parallel_for", c_void_p),
         ("threads", c_int64),
         ("cpu_isa", c_char_p),
+        ("trusts_indices", c_int64),
     )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ... import runtime
-from .abi import Context
+from .abi import FLAGS_SINCE, Context
 from .backend import Backend
 
 #: Each thread keeps a workspace of this size. Beside the work of a call that needs more, asking how
@@ -40,6 +40,8 @@ class CpuBackend(Backend):
             parallel_for=_torch_parallel_for(),
             threads=torch.get_num_threads(),
             cpu_isa=self._isa,
+            # The operators have checked them, once for all the layers of a step.
+            trusts_indices=self.abi_version >= FLAGS_SINCE,
         )
 
     def run(self, entry: str, args: ctypes.Structure, device: torch.device) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..library.abi import TensorView, argument_struct, describe
+from ..library.abi import FLAGS_SINCE, TensorView, argument_struct, describe
 from ..library.backend import Backend
 from . import replay
 
@@ -38,5 +38,7 @@ class EntryPoint:
                 setattr(args, field, (kind._type_ * len(value))(*value))
             else:
                 setattr(args, field, value)
+                if f"{field}_is_set" in self._fields and backend.abi_version >= FLAGS_SINCE:
+                    setattr(args, f"{field}_is_set", True)
         backend.run(self.name, args, device)
         replay.note_launch(backend, device, self.name, args, fields)

@@ -1,7 +1,26 @@
 // The sparse attention's entry points on the CPU.
 #include "../../runtime/cpu/call.h"
+#include "../../runtime/cpu/index_values.h"
 #include "../validate.h"
+
+namespace pk {
+namespace {
+
+void require_index_values(const pk_sparse_attention_args& a) {
+  require_ranges("window", a.window, a.kv.shape[0]);
+  require_ranges("entry_range", a.entry_range, a.entries.shape[0]);
+  if (!present(a.indices)) return;
+  for (int64_t t = 0; t < a.indices.shape[0]; ++t) {
+    for (int64_t k = 0; k < a.indices.shape[1]; ++k) {
+      require_within("indices", t, index_at(a.indices, t, k), -1, a.entries.shape[0] - 1);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace pk
 
 PK_CPU_KERNELS(kSparseAttention, pk_sparse_attention_args)
 PK_ENTRY_POINTS(pk_sparse_attention, pk_sparse_attention_args,
-                pk::cpu::Call(pk::cpu::kSparseAttention, pk::validated(args), context))
+                pk::cpu::Call(pk::cpu::kSparseAttention, pk::validated(args), context,
+                              pk::require_index_values))
