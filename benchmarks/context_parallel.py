@@ -12,10 +12,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import context_parallel_models as models
 import torch
 import torch.distributed as dist
-from context_parallel_ranks import bytes_written, on_ranks, peak_memory, seconds
+from parallel import models
+from parallel.ranks import bytes_written, on_ranks, peak_memory, seconds
 from torch import Tensor
 from transformers import DynamicCache
 

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import context_parallel_models as models
 import torch
 from context_parallel import MIB, prefill, prompt, split_over_all
-from context_parallel_ranks import on_ranks, peak_memory, seconds
 from matplotlib.figure import Figure
+from parallel import models
+from parallel.ranks import on_ranks, peak_memory, seconds
 
 import prefillkit
 from prefillkit.bench.command import cpu_model

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from context_parallel_ranks import on_ranks
+from parallel.ranks import on_ranks
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import DeepseekV4Config, DynamicCache

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from context_parallel import prefill, prompt
-from context_parallel_models import deepseek_flash
+from parallel.models import deepseek_flash
 from qwen_patch import peak_mib, share_weights
 from rich.console import Console
 from rich.table import Table

@@ -7,7 +7,7 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from .gates.cuda.build import CudaBuild, cuda_builds
+from .build.cuda import CudaBuild, cuda_builds
 
 #: The commit of the latest release. Move it on once a release is published.
 COMMIT = "367046ec429e2686408e87f887358084e30d7edf"

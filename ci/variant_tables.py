@@ -9,7 +9,7 @@ from pathlib import Path
 from .variants import Variant, all_machines, all_variants
 
 _ROOT = Path(__file__).parent.parent
-_BLOCK = re.compile(r"(Written by `python -m ci\.\w+ write`[^\n]*\n).*?^$", re.M | re.S)
+_BLOCK = re.compile(r"(Written by `python -m ci\.variant_tables write`[^\n]*\n).*?^$", re.M | re.S)
 
 
 def jobs(on_hardware: Sequence[str], only: Sequence[str] = ()) -> dict[str, list[dict[str, str]]]:

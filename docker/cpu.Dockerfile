@@ -1,4 +1,4 @@
-# Builds the core wheel, and is the base of the CUDA images. ci/release/images.py makes the context.
+# Builds the core wheel, and is the base of the CUDA images. ci/build/images.py makes the context.
 # The base gives only Python and a shell: the compiler is conda-forge's, whatever the base.
 ARG BASE=quay.io/pypa/manylinux_2_28
 FROM ${BASE}

@@ -15,10 +15,10 @@ from ci.emulators.cuda import A100, H100, EmulatedGpu, Mode
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.plugins import find_plugin
 
+from ..build.cuda import CudaBuild, cuda_builds
 from .accuracy import run_and_report
 from .cases import all_cases
 from .command import gate_parser, run_gate
-from .cuda.build import CudaBuild, cuda_builds
 from .report import GateError
 from .targets import Target
 

@@ -1,1 +1,1 @@
-"""The release pipeline. docs/releasing.md describes it, and ci/sessions/release.py starts it."""
+"""The release sessions, which put building, gating and publishing in order."""

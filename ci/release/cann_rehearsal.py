@@ -8,19 +8,19 @@ import shutil
 import sys
 from pathlib import Path
 
+from ..build.builders import DockerBuilder
+from ..build.images import Images, build_image
+from ..build.source import ROOT, Source
 from ..emulators.aclnn.headers import caller_headers
+from ..gates.clean_room import clean_room
+from ..publish.attachments import write_attachments
+from ..publish.local_index import local_index
+from ..publish.rehearsal import rehearse
+from ..publish.upload import Release
+from ..steps import ReleaseError, run, stage
 from ..toolchains import ToolchainError
 from ..variants import this_machine, variant_named
-from .attachments import write_attachments
-from .build import DockerBuilder
-from .clean_room import clean_room
-from .images import Images, build_image
-from .local_index import local_index
 from .pipeline import Pipeline
-from .publish import Release
-from .rehearsal import rehearse
-from .source import ROOT, Source
-from .steps import ReleaseError, run, stage
 
 #: Its glibc is the base image's, and on x86-64 its extra brings no torch_npu, which needs CANN.
 _VARIANT = "cann90"

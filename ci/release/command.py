@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from ..build.builders import Builder, DockerBuilder, HostBuilder, buildable
+from ..build.source import NO_ADDRESS, Source
+from ..build.wheel import built_wheels
+from ..publish.extras import extras_to_drop
+from ..publish.github import fetch_history
+from ..publish.index import Index
+from ..publish.preflight import Plan, preflight
+from ..steps import ReleaseError, stage_times
 from ..toolchains import ToolchainError
 from ..variants import Variant, all_machines, all_variants, this_machine, variant_named
-from .build import Builder, DockerBuilder, HostBuilder, buildable
-from .extras import extras_to_drop
-from .github import fetch_history
-from .index import Index
 from .pipeline import Pipeline, print_summary
-from .preflight import Plan, preflight
-from .source import NO_ADDRESS, Source
-from .steps import ReleaseError, stage_times
-from .wheel import built_wheels
 
 
 def _parser(session: str) -> argparse.ArgumentParser:

@@ -4,17 +4,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ..build.images import require_image
+from ..build.source import ROOT
+from ..build.wheel import Wheel
+from ..gates.clean_room import CleanRoom, clean_room, qemu_room
+from ..gates.evidence import installs_anywhere, passed_report
 from ..gates.report import write_report
+from ..publish.index import Index
+from ..publish.previous import fetch_previous
+from ..steps import ReleaseError, stage
 from ..toolchains import conda_prefix
 from ..variants import Supported, all_machines, supported_ends
-from .clean_room import CleanRoom, clean_room, qemu_room
-from .evidence import installs_anywhere, passed_report
-from .images import require_image
-from .index import Index
-from .previous import fetch_previous
-from .source import ROOT
-from .steps import ReleaseError, stage
-from .wheel import Wheel
 
 
 def run_gate(

@@ -5,23 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..build.builders import Builder, build_plain, unpack
+from ..build.images import UnavailableError
+from ..build.source import Source
+from ..build.wheel import Wheel, built_wheels
+from ..gates.clean_room import clean_room
+from ..gates.evidence import installs_anywhere, passed_report
 from ..gates.report import sha256
+from ..publish.attachments import NOTES, attached_files, published_files, write_attachments
+from ..publish.github import announce
+from ..publish.index import Index
+from ..publish.rehearsal import rehearse
+from ..publish.upload import Release, upload
+from ..publish.verify import verify
+from ..steps import ReleaseError, stage, warn
 from ..toolchains import ToolchainError
 from ..variants import Variant, all_machines, all_variants, this_machine, variant_named
 from . import gating
-from .attachments import NOTES, attached_files, published_files, write_attachments
-from .build import Builder, build, build_plain, unpack
-from .clean_room import clean_room
-from .evidence import installs_anywhere, passed_report
-from .github import announce
-from .images import UnavailableError
-from .index import Index
-from .publish import Release, upload
-from .rehearsal import rehearse
-from .source import Source
-from .steps import ReleaseError, stage, warn
-from .verify import verify
-from .wheel import Wheel, built_wheels
+from .building import build
 
 
 @dataclass(frozen=True)

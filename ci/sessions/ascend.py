@@ -2,8 +2,8 @@
 
 import nox
 
+from ..build.plugins import stage
 from ..environments import BUILD, ROOT, install_project
-from ..plugins import stage
 from ..variants import all_variants, this_machine
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import nox
 
+from ..build.cuda import cuda_builds
 from ..environments import BUILD, ROOT, build_wheel, install_project
-from ..gates.cuda.build import cuda_builds
 from ..previous_release import COMMIT, PLUGIN, PreviousRelease, export
 
 

@@ -4,9 +4,9 @@ import shutil
 
 import nox
 
+from ..build.cuda import CudaBuild, cuda_builds
+from ..build.plugins import stage
 from ..environments import ROOT, install_project
-from ..gates.cuda.build import CudaBuild, cuda_builds
-from ..plugins import stage
 
 #: Machine code for all chips takes more than twice as long to build and to read.
 _QUICK_ARCHITECTURES = "90"

@@ -2,8 +2,8 @@
 
 import pytest
 
+from ci.build.wheel import STAND_IN_LABEL
 from ci.emulators.cann.stand_in.bisheng import LABEL, RejectedError, clang_arguments
-from ci.release.wheel import STAND_IN_LABEL
 
 DEVICE = "-xcce --cce-aicore-arch=dav-c220"
 

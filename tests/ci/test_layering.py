@@ -1,15 +1,20 @@
 """The checks of `lint` fail on an import or an include that points the wrong way."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 
 from ci.environments import ROOT
+from ci.toml import read_toml
 
+CONTRACTS = read_toml(ROOT / "pyproject.toml")["tool"]["importlinter"]["contracts"]
+(CI_LAYERS,) = (each["layers"] for each in CONTRACTS if each.get("containers") == ["ci"])
 #: A project in little, with an operator that no list names.
 RIGHT = {
     "ci/__init__.py": "import prefillkit.cli",
+    **{f"ci/{name}.py": "" for name in re.findall(r"\w+", " ".join(CI_LAYERS))},
     "prefillkit/__init__.py": "from . import ops, door",
     "prefillkit/cli.py": "from . import distributed, door",
     "prefillkit/door.py": "from .models import family",
@@ -59,7 +64,7 @@ def check_includes(folder, planted):
 
 def test_the_right_way_passes(tmp_path):
     status, printed = check_imports(tmp_path, {})
-    assert status == 0 and "5 kept, 0 broken" in printed, printed
+    assert status == 0 and f"{len(CONTRACTS)} kept, 0 broken" in printed, printed
     assert check_includes(tmp_path, {}) == (0, "")
 
 
@@ -77,6 +82,8 @@ def test_the_right_way_passes(tmp_path):
         ("prefillkit/cli.py", "ci"),
         ("prefillkit/cli.py", "tests"),
         ("ci/__init__.py", "tests"),
+        ("ci/emulators.py", "ci.gates"),
+        ("ci/build.py", "ci.publish"),
     ],
 )
 def test_a_wrong_import_fails(tmp_path, file, imported):

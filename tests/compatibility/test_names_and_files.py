@@ -16,7 +16,7 @@ import prefillkit
 from ci.environments import ROOT
 from ci.gates.floors import Floors
 from ci.gates.report import read_report
-from ci.release import page
+from ci.publish import page
 from ci.toml import read_toml
 from prefillkit.bench.shapes import Use, names_for
 

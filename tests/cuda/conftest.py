@@ -2,8 +2,8 @@
 
 import pytest
 
+from ci.build.cuda import cuda_builds
 from ci.emulators.cuda import H100, EmulatedGpu
-from ci.gates.cuda.build import cuda_builds
 
 
 def pytest_addoption(parser):

@@ -8,8 +8,9 @@ import time
 
 import pytest
 
+from ci.build import nvcc_alone
 from ci.environments import ROOT
-from ci.gates.cuda import hardware, local_build
+from ci.gates.cuda import hardware
 from ci.gates.report import read_report
 
 NVCC = """#!/bin/sh
@@ -32,7 +33,7 @@ class cuda:
     get_device_capability = lambda: os.environ["GPU"].split(".")
 """
 WORKER = """import json, sys
-from ci.gates.cuda.tasks import Orders, Task, serve
+from ci.gpu.tasks import Orders, Task, serve
 task = Task("a", "a", lambda: {"status": "passed"})
 serve([task], Orders(**json.loads(sys.argv[2])), print)
 """
@@ -85,7 +86,7 @@ def test_only_what_a_change_reaches_is_built_again(machine, monkeypatch):
 
     def built(architecture=90):
         nvcc, folder = str(machine / "nvcc"), machine / "objects"
-        local_build.compile_library(nvcc, ops, architecture, folder, time.time() + 300)
+        nvcc_alone.compile_library(nvcc, ops, architecture, folder, time.time() + 300)
         return len(commands(machine))
 
     everything = built()
@@ -173,7 +174,7 @@ print(prefillkit.__file__, target.backend.path)
 
 
 def test_the_steps_need_nothing_installed_but_torch(build, tmp_path):
-    local_build.lay_out(ROOT, tmp_path, build.library, build.variant.name)
+    nvcc_alone.lay_out(ROOT, tmp_path, build.library, build.variant.name)
     paths = planned_in(tmp_path, build.variant.toolkit).split()
     assert [path.startswith(str(tmp_path)) for path in paths] == [True, True]
 
@@ -181,8 +182,8 @@ def test_the_steps_need_nothing_installed_but_torch(build, tmp_path):
 @pytest.mark.nightly
 def test_the_real_nvcc_builds_a_library_that_loads(build, tmp_path):
     nvcc, until = str(build.toolkit / "bin/nvcc"), time.time() + 1800
-    library = local_build.compile_library(nvcc, ROOT / "ops", 90, tmp_path / "objects", until)
-    local_build.lay_out(ROOT, tmp_path / "site", library, build.variant.name)
+    library = nvcc_alone.compile_library(nvcc, ROOT / "ops", 90, tmp_path / "objects", until)
+    nvcc_alone.lay_out(ROOT, tmp_path / "site", library, build.variant.name)
     assert str(tmp_path) in planned_in(tmp_path / "site", build.variant.toolkit).split()[1]
     listing = subprocess.check_output([build.toolkit / "bin/cuobjdump", "--list-elf", library])
     assert {name.split(b".")[-2] for name in listing.splitlines()} == {b"sm_90"}

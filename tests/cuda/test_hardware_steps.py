@@ -12,8 +12,8 @@ import torch
 from ci.emulators.cuda import H100, EmulatedGpu, Mode
 from ci.gates import targets
 from ci.gates.cases.gated_norm import Norm as NormCase
-from ci.gates.cuda import clock, graphs, model, on_gpu, peers, timings
 from ci.gates.cuda.machine_code import INTENTS
+from ci.gpu import clock, graphs, model, on_gpu, peers, timings
 from prefillkit import ops
 from prefillkit.bench.workloads import Convolution, DeltaRule, Norm, Quantisation
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors

@@ -5,8 +5,8 @@ from importlib import metadata
 
 import pytest
 
+from ci.build.plugins import stage
 from ci.environments import ROOT
-from ci.plugins import stage
 from ci.variants import variant_named
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 from ci.environments import ROOT
-from ci.gates.cuda.supervisor import Step
-from ci.gates.cuda.tasks import Orders
 from ci.gates.report import read_report
+from ci.gpu.supervisor import Step
+from ci.gpu.tasks import Orders
 
 #: Runs the tasks that its arguments name, each as GROUP/BEHAVIOUR.
 WORKER = """
 import atexit, json, os, sys, time
-from ci.gates.cuda.tasks import Orders, Task, serve, skipped
+from ci.gpu.tasks import Orders, Task, serve, skipped
 
 spoilt = []
 def synchronize():
@@ -123,7 +123,7 @@ def test_no_task_starts_in_the_closing_seconds(tmp_path):
 def test_an_interrupt_ends_the_worker_and_leaves_a_report(tmp_path):
     program = f"""
 import os, pathlib, signal, sys
-from ci.gates.cuda.supervisor import Step
+from ci.gpu.supervisor import Step
 signal.signal(signal.SIGINT, signal.default_int_handler)
 command = [sys.executable, "-c", {WORKER!r}, "a/passes", "a/hangs"]
 Step("first", pathlib.Path(sys.argv[1]), 300).run(command, ".", os.environ)

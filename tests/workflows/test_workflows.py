@@ -10,8 +10,8 @@ from io import BytesIO
 
 import pytest
 
+from ci.build.source import ROOT
 from ci.release.command import _parser
-from ci.release.source import ROOT
 from ci.variants import all_machines, all_variants
 from tests.workflows.world import REPOSITORY
 

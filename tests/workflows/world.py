@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from ci.release.source import ROOT
+from ci.build.source import ROOT
 from tests.workflows.stand_ins.gh import Releases
 
 REPOSITORY = "owner/prefillkit"

@@ -19,7 +19,6 @@ from pathlib import Path
 
 import torch
 
-from ci.gates.report import GateError
 from prefillkit.ops.runtime.library.abi import Context, Status
 from prefillkit.ops.runtime.library.backend import Backend
 
@@ -63,7 +62,7 @@ def _accept(server: socket.socket, container: "subprocess.Popen[bytes]") -> Conn
     while container.poll() is None and time.monotonic() < deadline:
         with suppress(TimeoutError):
             return Connection(server.accept()[0].detach())
-    raise GateError("the wheel did not load, or the simulator did not start; see above")
+    raise ChildProcessError("the wheel did not load, or the simulator did not start; see above")
 
 
 @contextmanager

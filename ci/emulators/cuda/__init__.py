@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ci.gates.cuda.build import CudaBuild
+from ci.build.cuda import CudaBuild
 from prefillkit.ops.runtime.library.abi import Context
 from prefillkit.ops.runtime.library.cuda import CudaBackend
 

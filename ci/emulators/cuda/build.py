@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from ci.gates.cuda.build import CudaBuild
+from ci.build.cuda import CudaBuild
 
 _SOURCES = Path(__file__).parent
 # The emulator runs where it is built. Contraction would fuse what PTX rounds twice.

@@ -15,13 +15,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...build.nvcc_alone import compile_library, lay_out
+from ...gpu.supervisor import Step
 from ..report import GateError, clear_report
-from .local_build import compile_library, lay_out
-from .supervisor import Step
 
 _ROOT = Path(__file__).parents[3]
 _FOLDER = _ROOT / "build/gpu"
-_WORKER = (sys.executable, "-m", "ci.gates.cuda.on_gpu")
+_WORKER = (sys.executable, "-m", "ci.gpu.on_gpu")
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 #: What tells the most comes first.
 STEPS = ("first", "graphs", "model", "timings", *_SANITIZERS, "accuracy")

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from .build import CudaBuild
+from ...build.cuda import CudaBuild
 
 
 @dataclass(frozen=True)

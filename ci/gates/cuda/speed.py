@@ -13,7 +13,7 @@ from ci.emulators.cuda import H100, EmulatedGpu, Launch, Mode
 from prefillkit.bench import shapes
 from prefillkit.bench.flags import Parser
 
-from .build import CudaBuild, cuda_builds
+from ...build.cuda import CudaBuild, cuda_builds
 from .machine_code import INTENTS, MULTIPROCESSORS, kernel_name, read_machine_code
 from .traffic import BUDGETS, measure_traffic
 

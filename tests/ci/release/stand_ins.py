@@ -8,10 +8,10 @@ import zipfile
 from functools import cache
 from pathlib import Path
 
+from ci.build.wheel import Wheel
+from ci.gates.evidence import HARDWARE_GATES
+from ci.gates.libraries import promised_libraries
 from ci.gates.report import sha256, write_report
-from ci.release.evidence import HARDWARE_GATES
-from ci.release.libraries import promised_libraries
-from ci.release.wheel import Wheel
 from ci.variants import this_machine, variant_named
 
 VERSION = "0.2.0"

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import pytest
 
-from ci.release import verify
-from ci.release.attachments import attached_files
-from ci.release.github import fetch_history
-from ci.release.history import Speed, Timing, earlier_speeds, leading_to, speed_record, speeds
-from ci.release.index import Index
-from ci.release.publish import Release
-from ci.release.steps import ReleaseError
-from ci.release.trends import trends
+from ci.publish import verify
+from ci.publish.attachments import attached_files
+from ci.publish.github import fetch_history
+from ci.publish.history import Speed, Timing, earlier_speeds, leading_to, speed_record, speeds
+from ci.publish.index import Index
+from ci.publish.trends import trends
+from ci.publish.upload import Release
+from ci.steps import ReleaseError
 from tests.ci.release.stand_ins import report
 from tests.workflows.stand_ins import gh
 
@@ -40,7 +40,7 @@ def release(pipeline, gated_wheel):
     report(core, "regression", results=[timing], previous="prefillkit-0.1.0-py3-none-any.whl")
     release = Release.of(pipeline.source, pipeline.sdist, [core])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ci.release.attachments.report_page", lambda _: "first")
+        patch.setattr("ci.publish.attachments.report_page", lambda _: "first")
         pipeline._write_attachments(release, waived=False)
     return release
 

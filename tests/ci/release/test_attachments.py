@@ -1,8 +1,8 @@
 import json
 
 from ci.gates.report import sha256
-from ci.release.attachments import write_attachments
-from ci.release.publish import Release
+from ci.publish.attachments import write_attachments
+from ci.publish.upload import Release
 from tests.ci.release.stand_ins import report
 
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
+from ci.build.source import ROOT
+from ci.build.wheel import STAND_IN_LABEL
+from ci.gates import audit as audit_module
+from ci.gates.audit import audit
+from ci.gates.libraries import declared_symbols
 from ci.gates.report import require_passed
-from ci.release import audit as audit_module
-from ci.release.audit import audit
-from ci.release.libraries import declared_symbols
-from ci.release.source import ROOT
-from ci.release.steps import ReleaseError
-from ci.release.wheel import STAND_IN_LABEL
+from ci.steps import ReleaseError
 from ci.variants import all_machines, this_machine
 from tests.ci.release.stand_ins import library, make_wheel
 

@@ -8,12 +8,13 @@ from dataclasses import replace
 
 import pytest
 
-from ci.release import images as images_module
-from ci.release.build import DockerBuilder, HostBuilder, build
+from ci.build import images as images_module
+from ci.build.builders import DockerBuilder, HostBuilder
+from ci.build.images import Images, UnavailableError
+from ci.build.source import ROOT, Source
+from ci.release.building import build
 from ci.release.command import run_session
-from ci.release.images import Images, UnavailableError
-from ci.release.source import ROOT, Source
-from ci.release.steps import ReleaseError
+from ci.steps import ReleaseError
 from ci.variant_tables import generated_files, jobs
 from ci.variants import all_machines, all_variants, this_machine, variant_named
 from tests.ci.release.stand_ins import library, make_sdist, make_wheel

@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ci.build.wheel import Wheel
 from ci.gates import install
 from ci.gates.cann_simulator import few_cases
 from ci.gates.cases import Mismatch, all_cases
+from ci.gates.evidence import HARDWARE_GATES, gated
 from ci.gates.report import read_report
 from ci.gates.under_qemu import affordable_cases
-from ci.release.evidence import HARDWARE_GATES, gated
 from ci.release.gating import by_torch
-from ci.release.steps import ReleaseError
-from ci.release.wheel import Wheel
+from ci.steps import ReleaseError
 from ci.variants import all_machines, all_variants, supported_ends, variant_named
 from tests.ci.release.stand_ins import report
 

@@ -1,9 +1,9 @@
 import pytest
 from markdown_it import MarkdownIt
 
-from ci.release.links import Links
-from ci.release.source import ROOT, Source
-from ci.release.steps import ReleaseError
+from ci.build.links import Links
+from ci.build.source import ROOT, Source
+from ci.steps import ReleaseError
 from ci.toml import read_toml
 
 LINKS = Links("https://a.test/us/it", "v1.0")

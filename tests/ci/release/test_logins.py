@@ -12,10 +12,10 @@ import pytest
 import requests
 
 from ci import toolchains
+from ci.build.source import ROOT
 from ci.logins import exposed_mirror
-from ci.release.index import Index
-from ci.release.source import ROOT
-from ci.release.steps import ReleaseError, run
+from ci.publish.index import Index
+from ci.steps import ReleaseError, run
 from tests.ci.release.fake_index import FakeIndex
 
 

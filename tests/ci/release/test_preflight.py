@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from ci.release.command import run_session
-from ci.release.steps import ReleaseError
+from ci.steps import ReleaseError
 
 ALL = "--allow-no-hardware"
 

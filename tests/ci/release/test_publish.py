@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import pytest
 
+from ci.build.source import Source, unpack_sdist
+from ci.build.wheel import STAND_IN_LABEL
+from ci.gates.evidence import gated
 from ci.gates.report import sha256
-from ci.release import index as index_module
+from ci.publish import index as index_module
+from ci.publish.extras import extras_to_drop
+from ci.publish.index import Index
+from ci.publish.previous import fetch_previous
+from ci.publish.upload import Release, upload
 from ci.release.command import run_session
-from ci.release.evidence import gated
-from ci.release.extras import extras_to_drop
-from ci.release.index import Index
-from ci.release.previous import fetch_previous
-from ci.release.publish import Release, upload
-from ci.release.source import Source, unpack_sdist
-from ci.release.steps import ReleaseError, run
-from ci.release.wheel import STAND_IN_LABEL
+from ci.steps import ReleaseError, run
 from tests.ci.release.stand_ins import VERSION, make_sdist, make_wheel, pass_gates, report
 
 

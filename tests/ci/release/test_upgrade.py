@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from ci.release.clean_room import CleanRoom
-from ci.release.local_index import local_index
-from ci.release.rehearsal import pip_install, rehearse
-from ci.release.source import ROOT
+from ci.build.source import ROOT
+from ci.gates.clean_room import CleanRoom
+from ci.publish.local_index import local_index
+from ci.publish.rehearsal import pip_install, rehearse
 from ci.toml import read_toml
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from tests.ci.release.stand_ins import make_wheel

@@ -10,12 +10,12 @@ import pytest
 
 from ci.gates import regression
 from ci.gates.cases import Mismatch
+from ci.gates.clean_room import CleanRoom
 from ci.gates.comparison import CALL_LIMIT, LIMIT, Comparison, Interval
 from ci.gates.install import native_error
 from ci.gates.report import GateError, read_report
-from ci.release.clean_room import CleanRoom
 from ci.release.gating import run_gate
-from ci.release.steps import ReleaseError
+from ci.steps import ReleaseError
 from prefillkit.bench import timing
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend

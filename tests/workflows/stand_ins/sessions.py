@@ -42,8 +42,8 @@ def build(source, dist, variant):
 
 
 def gate(source, dist, variant, arguments):
-    from ci.release.evidence import passed_report
-    from ci.release.wheel import built_wheels
+    from ci.build.wheel import built_wheels
+    from ci.gates.evidence import passed_report
     from ci.variants import variant_named
     from tests.ci.release.stand_ins import pass_gates, report
 
@@ -60,7 +60,7 @@ def gate(source, dist, variant, arguments):
 
 @contextmanager
 def room_without_torch():
-    from ci.release.clean_room import CleanRoom
+    from ci.gates.clean_room import CleanRoom
 
     with tempfile.TemporaryDirectory() as name:
         room = CleanRoom(Path(name))
@@ -80,7 +80,9 @@ def sign(path):
 
 
 def run_real(session, arguments):
-    from ci.release import command, pipeline, publish, verify
+    from ci.publish import upload as publish
+    from ci.publish import verify
+    from ci.release import command, pipeline
 
     pipeline.clean_room = verify.clean_room = room_without_torch
     publish._attest, verify._WAIT_SECONDS = sign, 0
@@ -88,7 +90,7 @@ def run_real(session, arguments):
 
 
 def run_stand_in(session, arguments):
-    from ci.release.source import Source
+    from ci.build.source import Source
 
     dropped = next((e.split("=")[1] for e in arguments if e.startswith("--drop-extras=")), "")
     source = replace(Source.read(), dropped_extras=tuple(filter(None, dropped.split(","))))

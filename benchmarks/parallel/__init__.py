@@ -1,0 +1,1 @@
+"""The models and ranks that the benchmarks of context parallelism share."""

@@ -1,0 +1,1 @@
+"""The check on a real GPU, which `python -m ci.gates.cuda.hardware` starts."""

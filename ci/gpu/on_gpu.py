@@ -1,0 +1,83 @@
+"""The tasks of each step of hardware.py. It imports nothing that torch does not bring."""
+
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict
+from functools import partial
+
+import torch
+
+from ..gates.accuracy import judge
+from ..gates.cases import Case, Feature, all_cases
+from ..gates.cuda.cases import cuda_cases
+from ..gates.targets import Target, targets_named
+from .graphs import graph_cases
+from .model import Sizes, model_tasks
+from .tasks import LONG_SECONDS, Orders, Row, Task, serve, skipped
+from .timings import first_timings, peer_timings
+
+
+def _is_big(case: Case) -> bool:
+    """A far layout spreads each tensor over 2^31 elements."""
+    return case.large or bool(re.search(r"\bfar\b", case.name))
+
+
+def _judged(case: Case, target: Target) -> Row:
+    result = judge(case, case.prepare(), target)
+    if _is_big(case) and "out of memory" in result.detail:
+        return asdict(result) | skipped("this GPU has too little memory for some large cases")
+    return asdict(result)
+
+
+def case_tasks(cases: Iterable[Case], target: Target) -> list[Task]:
+    """The operators take turns, so that a step that runs out of time has tried each of them."""
+    seen = Counter[str]()
+
+    def turn(case: Case) -> tuple[bool, int]:
+        seen[case.operator] += 1
+        return _is_big(case), seen[case.operator]
+
+    return [
+        Task(
+            c.name,
+            c.operator,
+            partial(_judged, c, target),
+            LONG_SECONDS if c.large else Task.seconds,
+        )
+        for c in sorted(cases, key=turn)
+    ]
+
+
+def tasks_of(step: str, target: Target) -> list[Task]:
+    cases = [c for c in (*cuda_cases(), *all_cases()) if Feature.CPU_ONLY not in c.needs]
+    # The matrix differs from the rest only in size.
+    small = [case for case in cases if not _is_big(case) and "/matrix/" not in case.name]
+    gradients = [case for case in small if case.name.startswith("gradients/")]
+    forward = case_tasks((case for case in small if case not in gradients), target)
+    match step:
+        case "first":
+            return [*forward, *first_timings(target.device)]
+        case "graphs":
+            return case_tasks(graph_cases(), target)
+        case "model":
+            return [*case_tasks(gradients, target), *model_tasks(target, Sizes())]
+        case "timings":
+            return list(peer_timings(target.device))
+        case "accuracy":
+            return case_tasks(cases, target)
+    return forward
+
+
+def main(step: str, orders: str) -> None:
+    (target,) = targets_named("cuda")
+    gpu, evidence = torch.cuda.get_device_name(), {target.name: target.evidence}
+    print(f"{gpu}, torch {torch.__version__}, {target.backend.path}")
+    tasks = tasks_of(step, target)
+    serve(tasks, Orders(**json.loads(orders)), torch.cuda.synchronize, gpu=gpu, evidence=evidence)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
