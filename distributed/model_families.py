@@ -9,8 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..models import deepseek_v4
 from ..models.checks import check_choice
+from ..models.patching.wrappers import inside_peft
 from ..models.versions import OLDEST, check_transformers_version
-from ..models.wrappers import inside_peft
 from .mesh import DIMENSIONS
 from .plan import SPLITS
 from .replica import Replica

@@ -22,7 +22,8 @@ from torch.nn.functional import linear, pad
 from ..ops.runtime.pytorch import gradients
 from ..ops.runtime.pytorch.registration import register
 from ..ops.widening_linear import widening_linear
-from .stand_in import StandIn, is_plain_tensor, needs_gradients, needs_other_derivatives
+from .patching.derivatives import is_plain_tensor, needs_gradients, needs_other_derivatives
+from .patching.stand_in import StandIn
 
 #: With fewer rows, a faster matmul saves less than it costs to call or to widen for.
 MIN_ROWS = 16

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .linear import MIN_ROWS, fastest_linear, is_slow
-from .stand_in import StandIn
+from .patching.stand_in import StandIn
 
 
 class Fp32Matmuls(StandIn):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.packed_linear import packed_linear, reference
-from .stand_in import needs_gradients
+from .patching.derivatives import needs_gradients
 
 FP8, FP4 = torch.float8_e4m3fn, torch.int8
 BLOCKS = reference.BLOCKS

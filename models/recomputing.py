@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .stand_in import is_plain_tensor
+from .patching.derivatives import is_plain_tensor
 
 #: Gives a saved tensor back.
 _Saved = Callable[[], Tensor]

@@ -1,9 +1,7 @@
 """Where a forward enters a parallelized model, and the ranks first compare their arguments."""
 
 import inspect
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import update_wrapper
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from ...models.caches import CACHE_KEYWORD
-from ...models.stand_in import Outermost, forward_attribute
+from ...models.patching.stand_in import Forward
 from ..collectives import this_thread
 from ..replica import Fields
 from .comparison import describe_call, records_past
@@ -25,29 +23,20 @@ MAX_VERIFIED_TOKENS = 64
 KEPT_ROWS = "prefillkit_kept_rows"
 
 
-class Entry(Outermost):
-    """Wraps the forward of a module above the layers. Unlike a closure, it is copied with it.
-
-    Hooks would not do: PEFT calls `forward` directly.
-    """
+class Entry(Forward):
+    """Stays outside whatever forward a module above the layers has, `patch`'s included."""
 
     def __init__(self, model: Any, module: nn.Module) -> None:
-        self.model, self.module = model, module
-        self.previous: Callable[..., Any] = getattr(module, forward_attribute(module))
+        super().__init__(module, None)
+        self.model = model
         parameters = inspect.signature(type(module).forward).parameters.values()
         self.names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
-        # `generate` reads the signature.
-        update_wrapper(self, self.previous, updated=())
-
-    @classmethod
-    def install(cls, model: Any, module: nn.Module) -> None:
-        setattr(module, forward_attribute(module), cls(model, module))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
         is_alone = torch.compiler.is_compiling() or not self.model._parallelism.decodes_together
         if is_alone and is_decode(tokens_in(given), cache_in(given)):
-            return self.previous(*args, **kwargs)
+            return self.stock(*args, **kwargs)
         return self._with_other_ranks(given, args, kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -58,14 +47,14 @@ class Entry(Outermost):
             # The stock forward words the error for an argument too many.
             is_malformed = len(given) < len(args) + len(kwargs)
             if is_malformed or is_decode(tokens_in(given), cache_in(given)):
-                return self.previous(*args, **kwargs)
+                return self.stock(*args, **kwargs)
             return self.prefill(given)
 
     def prefill(self, given: dict[str, Any]) -> Any:
         kept = given.get("logits_to_keep")
-        if self.module is self.model and isinstance(kept, int) and kept > 0:
+        if self.layer is self.model and isinstance(kept, int) and kept > 0:
             given = {**given, KEPT_ROWS: kept}
-        return self.previous(**given)
+        return self.stock(**given)
 
 
 def joint_forward(model: Any, given: dict[str, Any], of: str = "") -> AbstractContextManager[None]:

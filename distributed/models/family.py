@@ -7,7 +7,7 @@ supplies only the modules that mix tokens, and says how its weights are sharded.
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import Cache
 
-from ...models.arguments import DECODER_KEYWORDS, INERT_IN_DECODERS, Arguments
 from ...models.caches import CACHE_KEYWORD
-from ...models.stand_in import forward_attribute
+from ...models.patching.arguments import DECODER_KEYWORDS, INERT_IN_DECODERS, Arguments
+from ...models.patching.stand_in import Forward
 from ..replica import Replica
 from .segments import Segments
 from .tensor_parallel import Sharder
@@ -130,28 +130,24 @@ def parallelism_of(model: nn.Module) -> Parallelism | None:
     return getattr(model, "_parallelism", None)
 
 
+class _ForThisThread(Forward):
+    def __init__(self, module: nn.Module, run: Callable[..., Any]) -> None:
+        super().__init__(module, None)
+        self._run, self._thread = run, threading.get_ident()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return (self._run if threading.get_ident() == self._thread else self.stock)(*args, **kwargs)
+
+
 @contextmanager
 def replaced_forwards(forwards: Forwards) -> Iterator[None]:
     """Swap forwards for one prefill only, so that decode runs and compiles as it always did.
 
     The caller has the replica's turn, so another thread can only be decoding.
     """
-    thread = threading.get_ident()
-
-    def for_this_thread(split: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: (split if threading.get_ident() == thread else usual)(
-            *args, **kwargs
-        )
-
-    places = [(module, forward_attribute(module)) for module in forwards]
-    previous = [vars(module).get(name) for module, name in places]
-    for module, name in places:
-        vars(module)[name] = for_this_thread(forwards[module], getattr(module, name))
-    try:
+    with ExitStack() as stack:
+        for module, run in forwards.items():
+            forward = _ForThisThread(module, run)
+            forward.attach()
+            stack.callback(forward.detach)
         yield
-    finally:
-        for (module, name), own in zip(places, previous, strict=True):
-            if own is None:
-                del vars(module)[name]
-            else:
-                vars(module)[name] = own

@@ -11,7 +11,7 @@ from transformers import Cache, DynamicCache
 
 from ...models.caches import CACHE_KEYWORD
 from ...models.checks import check_token_ids
-from ...models.stand_in import is_stock
+from ...models.patching.modules import is_stock
 from ...ops.runtime.pytorch.checks import in_forward_mode
 from ..gradients import refuse_gradients
 from .entry import KEPT_ROWS, Entry, cache_in, tokens_in
@@ -30,15 +30,15 @@ class SplitDecoder(Entry):
         given[CACHE_KEYWORD] = cache
         self._check(given)
         if not can_split(parallelism, self._obstacles(given)):
-            return self.previous(**given)
+            return self.stock(**given)
         run = partial(self._split, kept_rows)
         return parallelism.family.run_prefill(
-            self.module, given, parallelism.replica, kept_rows, run
+            self.layer, given, parallelism.replica, kept_rows, run
         )
 
     def _split(self, kept_rows: int, given: dict[str, Any]) -> Any:
         parallelism: Parallelism = self.model._parallelism
-        decoder: Any = self.module
+        decoder: Any = self.layer
         tokens, cache = tokens_in(given), cache_in(given)
         returns_cache = cache is not None or self._option(given, "use_cache")
         returns_dict = self._option(given, "return_dict")
@@ -58,7 +58,7 @@ class SplitDecoder(Entry):
         }
         mixers = parallelism.family.mixers(decoder, prefill)
         with replaced_forwards({**mixers, **split_experts(decoder.layers)}):
-            outputs = self.previous(**given)
+            outputs = self.stock(**given)
         _gather_outputs(outputs, segments, kept_rows)
         return outputs if returns_dict else outputs.to_tuple()
 
@@ -68,7 +68,7 @@ class SplitDecoder(Entry):
             check_token_ids(tokens, self.model)
         elif not isinstance(tokens, Tensor) or tokens.ndim != 3:
             raise TypeError("inputs_embeds is not a [batch, tokens, width] tensor")
-        refuse_gradients(tokens, *self.module.parameters())
+        refuse_gradients(tokens, *self.layer.parameters())
         if in_forward_mode():
             raise RuntimeError("context parallelism has no forward-mode derivative")
         if (_position_steps(given) <= 0).any():
@@ -79,7 +79,7 @@ class SplitDecoder(Entry):
             parallelism.family.shard_weights(self.model, Sharder(parallelism.replica, self.model))
 
     def _obstacles(self, given: dict[str, Any]) -> Iterator[str]:
-        family, decoder = self.model._parallelism.family, self.module
+        family, decoder = self.model._parallelism.family, self.layer
         mask, cache = given.get("attention_mask"), given[CACHE_KEYWORD]
         yield from (f"the argument {name}" for name in family.arguments.for_stock(given))
         if self._option(given, "output_attentions"):
@@ -98,13 +98,13 @@ class SplitDecoder(Entry):
             yield "position_ids that jump"
         if decoder.training and self._option({}, "attention_dropout"):
             yield "attention dropout"
-        if not is_stock(decoder, self.previous):
+        if not is_stock(decoder):
             yield f"another library's forward on {name_in(self.model, decoder)}"
         yield from foreign_changes(self.model, decoder, *family.bypassed(decoder))
 
     def _option(self, given: dict[str, Any], name: str) -> Any:
         value = given.get(name)
-        return getattr(self.module.config, name, None) if value is None else value
+        return getattr(self.layer.config, name, None) if value is None else value
 
 
 def can_split(parallelism: Parallelism, obstacles: Iterator[str]) -> bool:

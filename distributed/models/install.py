@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any, NoReturn
 
-from ...models.wrappers import refuse_sharded
+from ...models.patching.wrappers import refuse_sharded
 from ..replica import Replica
 from .entry import Entry
 from .family import Family, Parallelism, parallelism_of
@@ -39,9 +39,9 @@ def install(
     model._parallelism = Parallelism(
         family, replica, split, exchange, has_tp, has_ep, loaded_together
     )
-    SplitDecoder.install(model, decoder)
+    SplitDecoder(model, decoder).attach()
     for module in {model, model.model} - {decoder}:
-        Entry.install(model, module)
+        Entry(model, module).attach()
     share_generation(model)
 
 

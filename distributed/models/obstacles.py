@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from ...models.experts import WholeExperts
+from ...models.patching.modules import is_stock
+from ...models.patching.wrappers import is_in_layers
 from ...models.quantized import PackedLinear
-from ...models.stand_in import is_stock
-from ...models.wrappers import is_in_layers
 from .comparison import describe
 
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from ...models.checkpoints.filling import Cut
 from ...models.experts import WholeExperts
+from ...models.patching.modules import has_stock_forward, is_stock
+from ...models.patching.tokenwise import TokenwiseHook
 from ...models.quantized import PackedLinear
-from ...models.stand_in import has_stock_forward, is_stock
-from ...models.tokenwise import TokenwiseHook
 from ..collectives import check_in
 from ..replica import Replica
 from .obstacles import name_in

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from ..stand_in import needs_gradients
-from ..tokenwise import is_blind_to_cuts
+from ..patching.derivatives import needs_gradients
+from ..patching.tokenwise import is_blind_to_cuts
 from .request import CACHE_NAMES, Request
 
 #: The size of one copy of a chunk's streams on a rank: 1,024 tokens of V4-Flash in fp32. Smaller

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from ...ops.hyper_connection import MOST_STREAMS, hyper_collapse, hyper_expand, reference
-from ..stand_in import StandIn, can_skip, needs_gradients, suit_cpu_kernels
+from ..patching.derivatives import needs_gradients, suit_cpu_kernels
+from ..patching.modules import can_skip
+from ..patching.stand_in import StandIn
 from .norms import UNWEIGHTED, normalise
 
 

@@ -20,10 +20,10 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 from ..checkpoints.filling import fill
 from ..checks import check_count, check_token_ids
 from ..experts import WholeExperts, is_packed, stacked_experts
+from ..patching.stand_in import stand_in_of
+from ..patching.wrappers import inside_peft, is_in_layers, refuse_sharded
 from ..quantized import Format
-from ..stand_in import has_stand_in
 from ..versions import check_transformers_version
-from ..wrappers import inside_peft, is_in_layers, refuse_sharded
 from . import OLDEST_TRANSFORMERS
 from .checkpoint import mtp_weights
 from .layers import FusedLayer, SparseAttention, sparse_masks
@@ -142,7 +142,7 @@ class Draft(nn.Module):
         self, ids: Tensor, streams: Tensor, padding: Tensor | None, cache: Cache, kept_rows: int
     ) -> Tensor:
         positions = self._positions(ids, padding, cache)
-        masks = sparse_masks(self, ids, padding, cache) if has_stand_in(self.target.model) else None
+        masks = sparse_masks(self, ids, padding, cache) if stand_in_of(self.target.model) else None
         if masks is None:
             mask = create_sliding_window_causal_mask(self.config, streams[:, :, 0], padding, cache)
             masks = {"sliding_attention": mask}

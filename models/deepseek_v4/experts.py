@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..experts import routed_sum
 from ..linear import fastest_linear
-from ..stand_in import StandIn, suit_cpu_kernels
+from ..patching.derivatives import suit_cpu_kernels
+from ..patching.stand_in import StandIn
 
 _PLAIN_TORCH = ("auto", "grouped_mm", "batched_mm", "eager", None)
 

@@ -10,7 +10,8 @@ from torch import nn
 
 from ..linear import reroute_linears
 from ..matmuls import Fp32Matmuls
-from ..stand_in import StandIn
+from ..patching.modules import is_stock
+from ..patching.stand_in import StandIn
 from ..tiny import shrink, small_session
 from ..versions import check_on_untested_release
 from . import TINY_SETTINGS, is_decoder
@@ -48,8 +49,9 @@ def _install(model: nn.Module) -> list[str]:
     kept = []
     for name, module in model.named_modules():
         kind = type(module).__name__
-        if kind in _STAND_INS and not _STAND_INS[kind].install(module):
-            kept.append(name or kind)
+        if kind in _STAND_INS:
+            _STAND_INS[kind].install(module)
+            kept += [] if is_stock(module) else [name or kind]
         elif kind in _CPU_STAND_INS and all(weight.is_cpu for weight in module.parameters()):
             _CPU_STAND_INS[kind].install(module)
     reroute_linears(model)

@@ -13,8 +13,10 @@ from transformers import Cache
 from transformers.masking_utils import create_compression_mask, create_sliding_window_causal_mask
 
 from ...ops.runtime.pytorch.checks import in_forward_mode
-from ..arguments import DECODER_KEYWORDS, INERT_IN_DECODERS, Arguments
-from ..stand_in import StandIn, forward_attribute, is_hooked, is_stock, needs_gradients
+from ..patching.arguments import DECODER_KEYWORDS, INERT_IN_DECODERS, Arguments
+from ..patching.derivatives import needs_gradients
+from ..patching.modules import is_hooked, is_stock
+from ..patching.stand_in import StandIn, forward_attribute
 from .attention import View, attend, skipped_modules
 from .chunks import can_cut, chunk_size, run_in_chunks
 from .connections import run_layer

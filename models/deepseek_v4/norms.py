@@ -7,7 +7,8 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_po
 
 from ...ops.gated_norm import gated_norm
 from ...ops.norm_rope import norm_rope
-from ..stand_in import can_skip, suit_cpu_kernels
+from ..patching.derivatives import suit_cpu_kernels
+from ..patching.modules import can_skip
 
 Rotation = tuple[Tensor, Tensor]
 

@@ -10,7 +10,8 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 )
 
 from ...ops.softmax_pool import softmax_pool
-from ..stand_in import is_hooked, suit_cpu_kernels
+from ..patching.derivatives import suit_cpu_kernels
+from ..patching.modules import is_hooked
 from .norms import Rotation, rotate
 
 _MOST_RATE = 4096

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ..stand_in import StandIn
+from ..patching.stand_in import StandIn
 from .norms import FusedGatedNorm, FusedMlp, FusedNorm, FusedPlainNorm
 
 #: The start of each model's class names -> the name of its text config.

@@ -9,7 +9,8 @@ from torch import nn
 
 from ..linear import reroute_linears
 from ..matmuls import Fp32Matmuls
-from ..stand_in import lost_stand_in, restore_stand_in
+from ..patching.modules import is_stock
+from ..patching.stand_in import lost_stand_in, restore_stand_in
 from .classes import DECODER_HOOK, NORM_STAND_INS, has_own_matmuls, is_decoder, is_mixer
 from .linear_attention import FusedForward
 from .packed_batches import complete_packing, is_marked, warn_of_unmarked_packing
@@ -22,7 +23,8 @@ def fuse(model: nn.Module) -> None:
     kept = []
     for name, module in model.named_modules():
         if is_mixer(module):
-            if not FusedForward.install(module):
+            FusedForward.install(module)
+            if not is_stock(module):
                 kept.append(name or type(module).__name__)
         elif stand_in := NORM_STAND_INS.get(type(module).__name__):
             stand_in.install(module)

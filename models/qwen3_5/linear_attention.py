@@ -14,16 +14,12 @@ from ... import ops
 from ...ops.runtime.pytorch import gradients
 from ...ops.runtime.pytorch.checks import FLOATS
 from .. import caches
-from ..arguments import Arguments
 from ..packing import bounds_of
+from ..patching.arguments import Arguments
+from ..patching.derivatives import differentiable_twice, is_exporting, needs_other_derivatives
+from ..patching.modules import has_stock_forward
+from ..patching.stand_in import StandIn
 from ..recomputing import recomputing
-from ..stand_in import (
-    StandIn,
-    differentiable_twice,
-    has_stock_forward,
-    is_exporting,
-    needs_other_derivatives,
-)
 from ..versions import series
 from .devices import has_kernels
 from .mixer import Tokens, as_one_row, convolution_options, gate_options, mix

@@ -11,15 +11,10 @@ from torch import Tensor, nn
 from ...ops.gated_norm import gated_norm
 from ...ops.runtime.pytorch.checks import FLOATS
 from ..backends import runs_cpu_kernels, serves
+from ..patching.derivatives import differentiable_twice, is_plain_tensor, needs_other_derivatives
+from ..patching.modules import has_stock_forward, is_hooked
+from ..patching.stand_in import StandIn
 from ..recomputing import recomputing
-from ..stand_in import (
-    StandIn,
-    differentiable_twice,
-    has_stock_forward,
-    is_hooked,
-    is_plain_tensor,
-    needs_other_derivatives,
-)
 
 
 class FusedNorm(StandIn):

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from .. import caches
-from ..stand_in import StandIn
+from ..patching.stand_in import StandIn
 from ..versions import check_on_untested_release
 from .classes import MIXERS, NORM_STAND_INS, is_decoder, is_mixer
 from .linear_attention import FusedForward

@@ -6,9 +6,11 @@ from types import ModuleType
 
 from . import ops
 from ._patch import patch, unpatch
+from .models.patching.fallbacks import FallbackError, FallbackWarning
+from .models.patching.pickles import restore_forward as restore_forward
 
 __version__ = version("prefillkit")
-__all__ = ["__version__", "ops", "patch", "unpatch"]
+__all__ = ["FallbackError", "FallbackWarning", "__version__", "ops", "patch", "unpatch"]
 
 
 def __getattr__(name: str) -> ModuleType:

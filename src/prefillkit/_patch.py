@@ -5,8 +5,8 @@ from typing import TypeVar
 from torch import nn
 
 from .models import deepseek_v4
+from .models.patching.stand_in import remove_stand_in
 from .models.qwen3_5.classes import DECODER_HOOK, REFUSED, is_mixer
-from .models.stand_in import remove_stand_in
 from .models.versions import check_transformers_version
 
 _Model = TypeVar("_Model", bound=nn.Module)

@@ -18,8 +18,8 @@ from prefillkit import cli, distributed
 from prefillkit.distributed import RankMismatchError, from_pretrained
 from prefillkit.distributed.models.needs import needs_of
 from prefillkit.models.checkpoints import shards, weight
+from prefillkit.models.patching.stand_in import stand_in_of
 from prefillkit.models.quantized import PackedLinear
-from prefillkit.models.stand_in import has_stand_in
 from tests.distributed.cases import nightly
 from tests.distributed.deepseek import cache_state, stock
 from tests.distributed.serving import Request, assert_same, left_padding, serve, tokens
@@ -51,7 +51,7 @@ def load_and_serve(folder, cp, options):
     # Small tiles start within blocks.
     with mock.patch.object(weight, "_TILE", 9000):
         model = from_pretrained(folder, mesh(cp=cp), **options)
-    assert has_stand_in(model.model) and not model.training
+    assert stand_in_of(model.model) and not model.training
     experts = model.model.layers[1].mlp.experts
     numbers = [int(name) for name, _ in experts.named_children() if name.isdigit()]
     assert all(

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from prefillkit.distributed import from_pretrained
 from prefillkit.distributed.models.needs import needs_of
-from prefillkit.models.stand_in import has_stand_in
+from prefillkit.models.patching.stand_in import stand_in_of
 from tests.distributed.cases import nightly
 from tests.distributed.serving import Request, assert_same, serve, tokens
 from tests.distributed.test_qwen3_5 import IMAGE_TOKEN, build
@@ -32,7 +32,7 @@ def results_of(model):
 
 def load(folder, cp, expert_parallel=False):
     model = from_pretrained(folder, mesh(cp=cp), expert_parallel=expert_parallel)
-    assert any(map(has_stand_in, model.modules()))
+    assert any(map(stand_in_of, model.modules()))
     held = sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values()))
     return results_of(model), type(model), held
 

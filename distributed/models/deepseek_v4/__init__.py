@@ -14,7 +14,8 @@ from ....models.deepseek_v4.chunks import can_cut, chunk_size, run_in_chunks
 from ....models.deepseek_v4.connections import FusedHead, run_layer
 from ....models.deepseek_v4.fuse import fuse
 from ....models.deepseek_v4.request import Request
-from ....models.stand_in import can_skip, has_stand_in
+from ....models.patching.modules import can_skip
+from ....models.patching.stand_in import stand_in_of
 from ...replica import Replica
 from ..family import Family, Forwards, Prefill
 from ..tensor_parallel import Sharder
@@ -59,7 +60,7 @@ class DeepseekV4(Family):
         for layer in decoder.layers:
             forwards[layer] = partial(run_layer, layer)
             forwards[layer.self_attn] = partial(attention.forward, layer.self_attn)
-        if not has_stand_in(head := decoder.hc_head) and can_skip(head, "DeepseekV4HyperHead"):
+        if not stand_in_of(head := decoder.hc_head) and can_skip(head, "DeepseekV4HyperHead"):
             forwards[head] = FusedHead(head, None)
         return forwards
 

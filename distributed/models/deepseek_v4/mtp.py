@@ -15,10 +15,10 @@ from transformers import Cache
 from ....models.deepseek_v4 import speculative
 from ....models.deepseek_v4.draft import Draft, DraftOutput, Weights, target_in
 from ....models.experts import is_packed
+from ....models.patching.wrappers import inside_peft
 from ....models.quantized import Format
 from ....models.tiny import shrink
 from ....models.versions import check_on_untested_release
-from ....models.wrappers import inside_peft
 from ...replica import Fields
 from ..comparison import describe, describe_call
 from ..entry import describe_model, is_decode, joint_forward

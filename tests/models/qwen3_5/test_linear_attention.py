@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from prefillkit.models.arguments import Arguments
+from prefillkit.models.patching.arguments import Arguments
 from prefillkit.models.qwen3_5.linear_attention import ARGUMENTS
 from tests.models.qwen3_5.tiny import (
     CLOSE,

@@ -5,7 +5,8 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn.modules import module as hook_registry
 
-from .stand_in import forward_attribute, is_stock
+from .modules import IDLE_HOOKS, is_stock
+from .stand_in import forward_attribute
 
 #: PEFT methods that change what a layer does to each token alone.
 ADAPTERS = (
@@ -13,8 +14,6 @@ ADAPTERS = (
     *("LN_TUNING", "TRAINABLE_TOKENS"),
 )
 _PACKAGES = ("prefillkit.", *(f"peft.tuners.{name.lower()}." for name in ADAPTERS))
-#: transformers leaves these hooks in place. They do nothing unless a call asks for more outputs.
-_IDLE_HOOKS = "transformers.utils.output_capturing"
 
 
 class TokenwiseHook(partial[Tensor]):
@@ -31,7 +30,7 @@ def is_blind_to_cuts(module: nn.Module) -> bool:
         and not hook_registry._global_forward_hooks
         and not hook_registry._global_forward_pre_hooks
         and all(
-            isinstance(hook, TokenwiseHook) or getattr(hook, "__module__", "") == _IDLE_HOOKS
+            isinstance(hook, TokenwiseHook) or getattr(hook, "__module__", "") == IDLE_HOOKS
             for hook in module._forward_hooks.values()
         )
     )

@@ -1,0 +1,1 @@
+"""Replacing the forward of a module, and reading the call of a decoder."""

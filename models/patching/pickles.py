@@ -1,0 +1,67 @@
+"""How a pickle names a patched model's forwards, so that their classes are free to move."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+from types import ModuleType
+from typing import Any
+
+_MODELS = "prefillkit.models."
+#: Pickles hold these keys, so none may change or go.
+_KINDS = {
+    "linear": "linear:DifferentiableLinear",
+    "plain linear": "linear:Fp32Linear",
+    "matmuls": "matmuls:Fp32Matmuls",
+    "gated delta": "qwen3_5.linear_attention:FusedForward",
+    "norm": "qwen3_5.norms:FusedNorm",
+    "plain norm": "qwen3_5.norms:FusedPlainNorm",
+    "gated norm": "qwen3_5.norms:FusedGatedNorm",
+    "mlp": "qwen3_5.norms:FusedMlp",
+    "v4 decoder": "deepseek_v4.layers:SparseDecoder",
+    "v4 layer": "deepseek_v4.layers:FusedLayer",
+    "v4 attention": "deepseek_v4.layers:SparseAttention",
+    "v4 hyper head": "deepseek_v4.connections:FusedHead",
+    "v4 experts": "deepseek_v4.experts:LoopedExperts",
+}
+#: Releases up to 0.4 pickled classes by name. These are the names that have moved since.
+_MOVED = {
+    "prefillkit._linear": {"Fp32Linear": "linear"},
+    "prefillkit._qwen_layer": {"FusedForward": "gated delta"},
+    "prefillkit._norms": {"FusedNorm": "norm", "FusedGatedNorm": "gated norm", "FusedMlp": "mlp"},
+}
+
+
+def kind_of(forward: object) -> str:
+    path = f"{type(forward).__module__}:{type(forward).__name__}".removeprefix(_MODELS)
+    return {path: kind for kind, path in _KINDS.items()}[path]
+
+
+def restore_forward(kind: str) -> object:
+    """The one name of prefillkit's that the pickle of a patched model holds."""
+    if kind not in _KINDS:
+        raise ValueError(f"a later release of prefillkit pickled this model's {kind!r}: upgrade")
+    return object.__new__(resolve_name(_MODELS + _KINDS[kind]))
+
+
+restore_forward.__module__ = "prefillkit"
+
+
+def moved_names(module: str) -> Callable[[str], Any]:
+    """The `__getattr__` of a module that names have moved out of."""
+    return partial(_moved, module)
+
+
+def _moved(module: str, name: str) -> Any:
+    if name not in _MOVED[module]:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    return resolve_name(_MODELS + _KINDS[_MOVED[module][name]])
+
+
+def _restore_modules(*names: str) -> None:
+    for name in names:
+        sys.modules[name] = module = ModuleType(name)
+        vars(module)["__getattr__"] = moved_names(name)
+
+
+_restore_modules(*_MOVED)
