@@ -4,38 +4,59 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from ..checks import as_count, as_flag, as_number
+from .answers import Answers
+
+#: These read no earlier token, so a batch can go through them whatever its rows' lengths.
+_HISTORY_FREE = (
+    transformers.TemperatureLogitsWarper,
+    transformers.TopKLogitsWarper,
+    transformers.TopPLogitsWarper,
+    transformers.MinPLogitsWarper,
+    transformers.TopHLogitsWarper,
+    transformers.TypicalLogitsWarper,
+    transformers.EpsilonLogitsWarper,
+    transformers.EtaLogitsWarper,
+    transformers.SuppressTokensLogitsProcessor,
+    transformers.InfNanRemoveLogitsProcessor,
+    transformers.LogitNormalization,
+)
 
 
 class Sampler:
     """Greedy decoding is the case in which every distribution has a single token."""
 
-    def __init__(self, do_sample: bool, temperature: float, top_k: int, top_p: float) -> None:
-        do_sample, top_k = as_flag("do_sample", do_sample), as_count("top_k", top_k, minimum=0)
-        if not do_sample and (temperature, top_k, top_p) != (1, 0, 1):
-            raise ValueError("temperature, top_k and top_p have no effect without do_sample=True")
-        # Beyond these, the scores would leave the range of fp32.
-        temperature = as_number("temperature", temperature, 1e-30, 1e30)
-        top_p = as_number("top_p", top_p, 0, 1)
-        self._do_sample = do_sample
-        self._warpers: list[Any] = [TemperatureLogitsWarper(temperature)]
-        if top_k:
-            self._warpers.append(TopKLogitsWarper(top_k))
-        if top_p != 1:
-            self._warpers.append(TopPLogitsWarper(top_p))
+    def __init__(self, model: Any, config: Any, answers: Answers, valid: Tensor) -> None:
+        def processors(row: int) -> Any:
+            # A parallelized model's own method would also exchange the ranks' random state.
+            return type(model)._get_logits_processor(
+                model,
+                config,
+                input_ids_seq_length=valid.shape[1],
+                encoder_input_ids=answers.prompts[row, None].long(),
+                device=valid.device,
+                model_kwargs={"attention_mask": valid[row, None]},
+            )
 
-    def distribution(self, logits: Tensor) -> Tensor:
-        """Probabilities, in the shape of the [..., vocabulary] logits."""
-        scores = logits.float().flatten(0, -2)
-        if not self._do_sample:
-            best = scores.argmax(-1, keepdim=True)
-            return torch.zeros_like(scores).scatter_(-1, best, 1).view(logits.shape)
-        for warper in self._warpers:
-            scores = warper(None, scores)
-        return scores.softmax(-1).view(logits.shape)
+        self._do_sample, self._answers = config.do_sample, answers
+        self._processors = [processors(0)]
+        self._is_by_row = not all(type(each) in _HISTORY_FREE for each in self._processors[0])
+        if self._is_by_row:
+            self._processors += map(processors, range(1, len(valid)))
+
+    def distribution(self, logits: Tensor, drafts: Tensor) -> Tensor:
+        """[B, vocabulary] probabilities of the token after the answers and these [B, k] drafts."""
+        scores = logits.to(torch.float32, copy=self._is_by_row)
+        if self._is_by_row:
+            for row, history in self._answers.histories(drafts):
+                scores[row] = self._processors[row](history, scores[row, None])[0]
+        else:
+            scores = self._processors[0](drafts, scores)
+        if self._do_sample:
+            return scores.softmax(-1)
+        return torch.zeros_like(scores).scatter_(-1, scores.argmax(-1, keepdim=True), 1)
 
     def pick(self, weights: Tensor) -> Tensor:
         """[B, 1] tokens from [B, vocabulary] weights."""
@@ -43,14 +64,15 @@ class Sampler:
             return torch.multinomial(weights, 1)
         return weights.argmax(-1, keepdim=True)
 
-    def propose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def propose(self, logits: Tensor, drafts: Tensor) -> tuple[Tensor, Tensor]:
         """[B, 1] draft tokens, and the distribution from which they were drawn.
 
         A row of logits that makes no distribution gets any token and all zeros, so that `judge`
         rejects the token and draws from the target alone.
         """
-        proposal = self.distribution(logits)
-        is_void = ~(logits.amax(-1, keepdim=True) + proposal.sum(-1, keepdim=True)).isfinite()
+        is_void = ~logits.amax(-1, keepdim=True).isfinite()
+        proposal = self.distribution(logits.masked_fill(is_void, 0), drafts)
+        is_void |= ~proposal.sum(-1, keepdim=True).isfinite()
         return self.pick(proposal.masked_fill(is_void, 1)), proposal.masked_fill(is_void, 0)
 
     def judge(self, drafts: Tensor, proposal: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

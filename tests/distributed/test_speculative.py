@@ -115,6 +115,12 @@ def with_an_odd_rank():
     }.items():
         with pytest.raises(RankMismatchError, match=cause):
             generate_speculative(model, draft, **{"input_ids": ids, **options}, max_new_tokens=3)
+    with mock.patch.object(model.generation_config, "no_repeat_ngram_size", 2 + odd):
+        with pytest.raises(RankMismatchError, match="no_repeat_ngram_size"):
+            generate_speculative(model, draft, ids, max_new_tokens=3)
+        options = {"max_new_tokens": 5, "no_repeat_ngram_size": 3}
+        actual = generate_speculative(model, draft, ids, **options)
+        assert actual.equal(stock(**SMALL).generate(ids, **options))
     with pytest.raises(RankMismatchError, match="streams"):
         draft(ids, torch.full((1, 6, 4, 48), 0.5 + odd))
     with pytest.raises(ValueError, match="streams has shape"):

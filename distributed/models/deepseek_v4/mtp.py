@@ -148,10 +148,13 @@ def _on_every_rank(generate: Callable[_Arguments, Any]) -> Callable[_Arguments, 
             return generate(*args, **kwargs)
 
         def describe_request() -> Fields:
-            for name in ("eos_token_id", "pad_token_id"):
-                if given[name] is None:
-                    given[name] = getattr(model.generation_config, name)
-            fields = describe_call(given, given.get("input_ids"), None, "the prompt's length")
+            config, named = vars(model.generation_config), _by_name(generate, (), {})
+            request = {name: value for name, value in config.items() if name[0] != "_"}
+            request.pop("transformers_version", None)
+            request |= {
+                n: value for n, value in given.items() if value is not None or n not in named
+            }
+            fields = describe_call(request, given.get("input_ids"), None, "the prompt's length")
             return {**fields, **describe_model(model)}
 
         with parallelism.replica.call("generate_speculative", describe_request):
