@@ -17,6 +17,8 @@ def from_pretrained(
     dtype: torch.dtype | None = None,
     expert_parallel: bool = False,
     revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
     split: str = "contiguous",
     exchange: str = "boundary",
 ) -> Any:
@@ -27,9 +29,11 @@ def from_pretrained(
     Args:
         name_or_folder: a safetensors checkpoint of one of `supported_models()`.
         mesh: from `init_mesh`.
-        dtype: of the activations and of weights that are not packed. By default, the config's.
+        dtype: of the activations and of weights that are not packed. By default the config's,
+            or else that of the stored embedding.
         expert_parallel: spread the routed experts over the CP ranks as well as the TP ranks.
         revision: a branch, tag or commit on the hub.
+        token, cache_dir: as in huggingface_hub. Each rank may have its own.
         split, exchange: as in `parallelize`.
     """
     replica = replica_of(mesh)
@@ -42,6 +46,8 @@ def from_pretrained(
     }
     with replica.call("from_pretrained", lambda: {k: repr(v) for k, v in options.items()}):
         check_transformers_version()
+        from ..models.checkpoints.files import Files
         from .models.loader import load
 
-        return load(name_or_folder, replica, dtype, expert_parallel, revision, split, exchange)
+        files = Files(name_or_folder, revision, token, cache_dir)
+        return load(files, replica, dtype, expert_parallel, split, exchange)

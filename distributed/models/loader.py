@@ -5,8 +5,6 @@ the long read, and nothing is allocated but what the rank keeps.
 """
 
 import json
-import os
-import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,21 +15,18 @@ import torch
 import torch.distributed as dist
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
-from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.utils.logging import is_progress_bar_enabled
 
 from ...models.checkpoints import config
 from ...models.checkpoints.files import Files
 from ...models.checkpoints.filling import Cut, fill, held_bytes
-from ...models.checkpoints.matching import Names, match_weights
-from ...models.checkpoints.shards import stored_tensors
 from ...models.checkpoints.weight import Weight
 from ...models.checks import as_flag, check_choice
 from ...models.experts import is_packed, stacked_experts
 from ...models.quantized import Format, PackedLinear, pack_linear
-from ..model_families import class_for, family_of
 from ..plan import SPLITS
 from ..replica import Replica
+from .checkpoint import Checkpoint
 from .expert_parallel import whole_experts
 from .family import Family
 from .install import install, refuse_saving
@@ -40,33 +35,31 @@ from .tensor_parallel import Sharder
 
 
 def load(
-    name_or_folder: str | os.PathLike[str],
+    files: Files,
     replica: Replica,
     dtype: torch.dtype | None,
     expert_parallel: bool,
-    revision: str | None,
     split: str,
     exchange: str,
 ) -> Any:
     check_choice("split", split, SPLITS)
     expert_parallel = as_flag("expert_parallel", expert_parallel)
-    files = Files(name_or_folder, revision)
-    settings = config.read_settings(files)
-    class_name, quantization = class_for(settings), config.quantization_in(settings)
-    family = family_of(class_name)
+    checkpoint = Checkpoint(files, dtype)
+    class_name, family, model = checkpoint.class_name, checkpoint.family, checkpoint.model
     check_choice("exchange", exchange, family.exchanges)
-    model = config.empty_model(class_name, settings, dtype)
-    model.name_or_path = model.config.name_or_path = files.name
-    model.generation_config = config.read_generation_config(files, settings)
     if expert_parallel and not stacked_experts(model):
         raise ValueError(f"expert_parallel is True, but {class_name} has no routed experts")
     # A mesh that does not fit is refused before any shard is downloaded.
     family.shard_weights(model, Sharder(replica, model, is_empty=True))
     check_split_layers(class_name, model, family, exchange)
+    checkpoint.check_index()
+    # No rank starts a download if another has failed by now.
+    text = json.dumps(checkpoint.settings, sort_keys=True).encode()
+    replica.require_same("from_pretrained", {"config.json (checksum)": zlib.crc32(text)})
 
-    weights = _weights(model, files, quantization.linears.block if quantization else None)
+    weights = checkpoint.weights()
     if replica.size > 1:
-        replica.require_same("from_pretrained", _checksums(settings, weights))
+        replica.require_same("from_pretrained", {"the weights (checksum)": _checksum(weights)})
     _untie_if_different(model, weights)
     config.compute_buffers(model, replica.device)
 
@@ -117,24 +110,12 @@ def _within(module: str, format_of: Callable[[str], Format | None], name: str) -
     return format_of(f"{module}.{name}")
 
 
-def _weights(model: Any, files: Files, fp8_block: tuple[int, int] | None) -> dict[str, Weight]:
-    # Those are the drafter, and the vision tower if the model is for text.
-    skipped = re.compile("|".join(model._keys_to_ignore_on_load_unexpected))
-    stored = stored_tensors(files, lambda name: not skipped.search(name))
-    names = Names(get_model_conversion_mapping(model, add_legacy=False))
-    return match_weights(model, stored, names, fp8_block)
-
-
-def _checksums(settings: Mapping[str, Any], weights: Mapping[str, Weight]) -> dict[str, int]:
-    """Hosts may hold different checkpoints. The vectors are small, and tell most of those apart."""
+def _checksum(weights: Mapping[str, Weight]) -> int:
+    """Hosts may hold different checkpoints. Training or merging a matrix changes all its rows."""
     checksum = 0
     for name, weight in sorted(weights.items()):
-        checksum = zlib.crc32(f"{name} {weight.format}".encode(), checksum)
-        if len(weight.shape) == 1:
-            vector = weight.values.read(0, weight.shape[0]).view(torch.uint8)
-            checksum = zlib.crc32(vector.numpy().data, checksum)
-    text = json.dumps(settings, sort_keys=True).encode()
-    return {"config.json (checksum)": zlib.crc32(text), "the weights (checksum)": checksum}
+        checksum = weight.checksum(zlib.crc32(f"{name} {weight.format}".encode(), checksum))
+    return checksum
 
 
 def _untie_if_different(model: Any, weights: Mapping[str, Weight]) -> None:

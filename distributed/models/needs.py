@@ -1,4 +1,4 @@
-"""What a rank will hold of a model, from its config alone.
+"""What a rank will hold of a model, without downloading a weight.
 
 This takes the loader's steps on the meta device, as the first rank: no other holds more.
 """
@@ -6,13 +6,13 @@ This takes the loader's steps on the meta device, as the first rank: no other ho
 from dataclasses import dataclass
 from typing import Any
 
-from ...models.checkpoints import config
 from ...models.checkpoints.files import Files
 from ...models.checkpoints.filling import held_bytes
+from ...models.checkpoints.quantization import Quantization
 from ...models.experts import WholeExperts, stacked_experts
 from ...models.quantized import FP4
-from ..model_families import class_for, family_of
 from ..replica import Replica, lone_group
+from .checkpoint import Checkpoint
 from .expert_parallel import own_experts
 from .family import Family
 from .loader import pack_linears
@@ -33,17 +33,16 @@ class MeshNeeds:
 @dataclass(frozen=True)
 class Needs:
     model: str
+    checked: str  # how much of the checkpoint was there to be checked
     meshes: list[MeshNeeds]
 
 
 def needs_of(name_or_folder: str, ranks: int) -> Needs:
     """For each way in which the model can be split over a replica of `ranks`."""
-    settings = config.read_settings(Files(name_or_folder, None))
-    class_name, quantization = class_for(settings), config.quantization_in(settings)
-    family = family_of(class_name)
-    model, meshes = config.empty_model(class_name, settings, None), []
-    family.check(model)
-    name = f"{class_name} in {str(model.dtype).removeprefix('torch.')}"
+    checkpoint = Checkpoint(Files(name_or_folder), None)
+    checked, meshes = checkpoint.check_without_download(), []
+    model, family, quantization = checkpoint.model, checkpoint.family, checkpoint.quantization
+    name = f"{checkpoint.class_name} in {str(model.dtype).removeprefix('torch.')}"
     if quantization and stacked_experts(model):
         name += f", with {'FP4' if quantization.experts.codes == FP4 else 'FP8'} experts"
     for tp_size in (size for size in range(1, ranks + 1) if ranks % size == 0):
@@ -52,13 +51,12 @@ def needs_of(name_or_folder: str, ranks: int) -> Needs:
             family.shard_weights(model, Sharder(replica, model, is_empty=True))
         except ValueError:
             continue  # The TP size does not divide the model.
-        empty = config.empty_model(class_name, settings, None)
-        meshes.append(_on_mesh(empty, family, replica, quantization))
-    return Needs(name, meshes)
+        meshes.append(_on_mesh(checkpoint.empty_model(), family, replica, quantization))
+    return Needs(name, checked, meshes)
 
 
 def _on_mesh(
-    model: Any, family: Family, replica: Replica, quantization: config.Quantization | None
+    model: Any, family: Family, replica: Replica, quantization: Quantization | None
 ) -> MeshNeeds:
     cp_size, tp_size = replica.cp.size(), replica.tp.size()
     format = quantization.experts if quantization and quantization.experts.has_kernel() else None

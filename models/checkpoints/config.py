@@ -1,7 +1,8 @@
 """What a checkpoint's JSON files say, and the empty model that they describe."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,20 +11,14 @@ from transformers import GenerationConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
-from ..checks import check_choice
-from ..quantized import BLOCKS, FP4, FP8, Format
 from .files import Files, read_json
+from .quantization import refuse_other_formats
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ADVICE = "load it with transformers, and call parallelize"
-
-
-@dataclass(frozen=True)
-class Quantization:
-    """The formats that a config announces. Each tensor's own dtype has the last word."""
-
-    linears: Format
-    experts: Format
+#: Counts for each unit of which an object is made, or a step taken, even on the meta device.
+_LARGEST = {"num_hidden_layers": 512, "depth": 512, "num_labels": 2**16, "hc_sinkhorn_iters": 2**12}
+_MOST_EXPERTS = 2**18  # in all layers together
 
 
 def read_settings(files: Files) -> dict[str, Any]:
@@ -31,58 +26,76 @@ def read_settings(files: Files) -> dict[str, Any]:
     # transformers would read each of these, and so give another model.
     if other := settings.get("transformers_weights"):
         raise ValueError(f"{CONFIG_NAME} sets transformers_weights to {other!r}; {_ADVICE}")
-    if files.find(ADAPTER_CONFIG_NAME):
+    if files.has(ADAPTER_CONFIG_NAME):
         raise ValueError(f"{files.name} has an adapter, in {ADAPTER_CONFIG_NAME}; {_ADVICE}")
+    refuse_other_formats(files, settings)
     return settings
 
 
-def quantization_in(settings: Mapping[str, Any]) -> Quantization | None:
-    given = settings.get("quantization_config")
-    if not given:
-        return None
-    if not isinstance(given, dict):
-        raise ValueError(f"{CONFIG_NAME}'s quantization_config is {given!r}, expected an object")
-    if (method := given.get("quant_method")) != "fp8":
-        raise ValueError(
-            f"{CONFIG_NAME}'s quant_method is {method!r}, expected 'fp8' or none; {_ADVICE}"
-        )
-    block = given.get("weight_block_size") or list(BLOCKS[FP8])
-    is_pair = isinstance(block, list) and len(block) == 2
-    if not is_pair or not all(isinstance(side, int) and side > 0 for side in block):
-        raise ValueError(f"{CONFIG_NAME}'s weight_block_size is {block!r}, expected two sizes")
-    scales = torch.uint8 if given.get("scale_fmt") == "ue8m0" else torch.float32
-    kind = settings.get("expert_dtype") or given.get("expert_dtype") or "fp8"
-    check_choice(f"{CONFIG_NAME}'s expert_dtype", kind, ("fp4", "fp8"))
-    fp8_experts = Format(FP8, torch.float32, tuple(block))
-    experts = Format(FP4, torch.uint8, BLOCKS[FP4]) if kind == "fp4" else fp8_experts
-    return Quantization(Format(FP8, scales, tuple(block)), experts)
-
-
-def empty_model(class_name: str, settings: Mapping[str, Any], dtype: torch.dtype | None) -> Any:
-    """The stock model, with its weights on the meta device. It knows of no quantization."""
-    if dtype is not None and dtype not in DTYPES:
-        raise ValueError(f"dtype is {dtype!r}, expected {', '.join(map(str, DTYPES))} or None")
-    cls = getattr(transformers, class_name)
+def model_config(class_name: str, settings: Mapping[str, Any]) -> Any:
+    """transformers' config, less the quantization."""
+    _check_counts(settings)
+    cls = getattr(transformers, class_name).config_class
     own = settings.get("text_config", settings) if "ForCausalLM" in class_name else settings
-    try:
+    with _describing(class_name):
         plain = {name: value for name, value in own.items() if name != "quantization_config"}
-        config = cls.config_class.from_dict(cls.config_class._decode_special_floats(plain))
-        usual = torch.bfloat16 if settings.get("quantization_config") else torch.float32
-        dtype = dtype or config.dtype or config.get_text_config().dtype or usual
-        with torch.device("meta"):
-            model = cls._from_config(config, dtype=dtype)
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise ValueError(f"{CONFIG_NAME} does not describe a {class_name} ({cause})") from error
-    if dtype not in DTYPES:
-        raise ValueError(
-            f"{CONFIG_NAME}'s dtype is {dtype}, expected {', '.join(map(str, DTYPES))}"
-        )
+        config = cls.from_dict(cls._decode_special_floats(plain))
+        vars(config.get_text_config()).pop("quantization_config", None)
+    _check_sizes(config.get_text_config())
+    return config
+
+
+def empty_model(class_name: str, config: Any, dtype: torch.dtype) -> Any:
+    """The stock model, with its weights on the meta device."""
+    with _describing(class_name), torch.device("meta"):
+        model = getattr(transformers, class_name)._from_config(copy.deepcopy(config), dtype=dtype)
     kept = model._keep_in_fp32_modules_strict or ()
     for name, parameter in model.named_parameters():
         if any(part in name for part in kept):
             parameter.data = parameter.data.float()
     return model
+
+
+def check_dtype(name: str, dtype: object) -> None:
+    if dtype not in DTYPES:
+        raise ValueError(f"{name} is {dtype!r}, expected {', '.join(map(str, DTYPES))}")
+
+
+@contextmanager
+def _describing(class_name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise ValueError(f"{CONFIG_NAME} does not describe a {class_name} ({cause})") from error
+
+
+def _check_counts(settings: Mapping[str, Any]) -> None:
+    """This comes first, since transformers' configs make lists of these lengths."""
+    for section in (settings, settings.get("text_config"), settings.get("vision_config")):
+        for name, largest in _LARGEST.items():
+            count = section.get(name) if isinstance(section, Mapping) else None
+            if isinstance(count, int):
+                _check_range(name, count, 0, largest)
+
+
+def _check_sizes(config: Any) -> None:
+    """Sizes with which a model can be built, but not listed or not run."""
+    _check_range("num_hidden_layers", config.num_hidden_layers, 1, _LARGEST["num_hidden_layers"])
+    for name in ("n_routed_experts", "num_experts"):
+        if hasattr(config, name) and hasattr(config, "num_experts_per_tok"):
+            _check_range(name, getattr(config, name), 1, _MOST_EXPERTS // config.num_hidden_layers)
+            _check_range(
+                "num_experts_per_tok", config.num_experts_per_tok, 1, getattr(config, name)
+            )
+    for kind, rate in (getattr(config, "compress_rates", None) or {}).items():
+        if kind != "sliding_attention":
+            _check_range(f"compress rate of {kind}", rate, 1, 2**31)
+
+
+def _check_range(name: str, value: object, least: int, most: int) -> None:
+    if not isinstance(value, int) or not least <= value <= most:
+        raise ValueError(f"{CONFIG_NAME}'s {name} is {value!r}, expected from {least} to {most}")
 
 
 def compute_buffers(model: Any, device: torch.device) -> None:
@@ -107,7 +120,7 @@ def read_generation_config(files: Files, settings: Mapping[str, Any]) -> Any:
         if given is None:
             return GenerationConfig.from_model_config(dict(settings))
         config = GenerationConfig.from_dict(given)
-    except (TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path or CONFIG_NAME} has a bad setting for generate: {error}"
         ) from error

@@ -54,40 +54,57 @@ class Names:
         return name
 
 
-def match_weights(
-    model: nn.Module, stored: Mapping[str, Stored], names: Names, fp8_block: tuple[int, int] | None
-) -> dict[str, Weight]:
-    """Every weight of the whole stock model. Of those that are tied, one is enough."""
+def match_names(model: nn.Module, stored: Collection[str], names: Names) -> dict[str, str]:
+    """The model's name for each stored weight. Of those that are tied, one is enough.
+
+    An index has all that this needs, so it can refuse a checkpoint before the download.
+    """
     whole = model.state_dict(keep_vars=True)
     matrices = _expert_matrices(model)
-    weights: dict[str, Weight] = {}
-    unknown = dict.fromkeys(stored)
-    for name, values in stored.items():
+    places: dict[str, str] = {}
+    holders: dict[str, str] = {}
+    for name in stored:
         own = next((n for n in names.candidates(name) if n in whole or n in matrices), None)
         if own is None:
             continue
-        like = whole[own] if own in whole else matrices[own]
-        weight = checked_weight(values, like, stored, fp8_block)
-        for used in filter(None, (values, weight.scales)):
-            del unknown[used.name]
-        for part, value in _unstacked(own, weight).items():
-            if part in weights:
-                raise ValueError(f"{weights[part].values.name} and {name} both hold {part}")
-            weights[part] = value
+        places[name] = own
+        for part in _parts(own, len(whole[own])) if _is_stack(own) else [own]:
+            if holders.setdefault(part, name) != name:
+                raise ValueError(f"{holders[part]} and {name} both hold {part}")
 
-    found = {id(tensor) for name, tensor in whole.items() if name in weights}
+    found = {id(tensor) for name, tensor in whole.items() if name in holders}
     missing = [name for name in whole if id(whole[name]) not in found and not _is_stack(name)]
-    missing += [name for name in matrices if name not in weights]
-    faults = []
-    if missing:
-        faults.append(f"lacks {_listed(missing, lambda name: _describe(name, names, stored))}")
-    # The scales of an unknown weight would only repeat it.
-    scales = {scale for name in unknown for scale in scale_names(name)}
-    if extra := [name for name in unknown if name not in scales]:
+    missing += [name for name in matrices if name not in holders]
+    # Whether a weight should have scales is for its dtype to tell.
+    scales = {scale for name in stored for scale in scale_names(name)}
+    extra = [name for name in stored if name not in places and name not in scales]
+    _refuse(_listed(missing, lambda name: _describe(name, names, stored)), extra)
+    return places
+
+
+def match_weights(
+    model: nn.Module, stored: Mapping[str, Stored], names: Names, fp8_block: tuple[int, int] | None
+) -> dict[str, Weight]:
+    """Every weight of the whole stock model."""
+    places = match_names(model, stored, names)
+    likes = {**model.state_dict(keep_vars=True), **_expert_matrices(model)}
+    weights: dict[str, Weight] = {}
+    used = set(places)
+    for name, own in places.items():
+        weight = checked_weight(stored[name], likes[own], stored, fp8_block)
+        weights |= _unstacked(own, weight)
+        if weight.scales:
+            used.add(weight.scales.name)
+    _refuse("", [name for name in stored if name not in used])
+    return weights
+
+
+def _refuse(missing: str, extra: Sequence[str]) -> None:
+    faults = [f"lacks {missing}"] if missing else []
+    if extra:
         faults.append(f"has {_listed(extra, str)}, which the model has no place for")
     if faults:
         raise ValueError(f"the checkpoint {', and it '.join(faults)}")
-    return weights
 
 
 def _expert_matrices(model: nn.Module) -> dict[str, Tensor]:
@@ -103,17 +120,17 @@ def _is_stack(name: str) -> bool:
     return name.rpartition(".")[2] in STACKS
 
 
+def _parts(stack: str, experts: int) -> list[str]:
+    module, _, leaf = stack.rpartition(".")
+    return [f"{module}.{n}.{matrix}.weight" for n in range(experts) for matrix in STACKS[leaf]]
+
+
 def _unstacked(name: str, weight: Weight) -> dict[str, Weight]:
     if not _is_stack(name):
         return {name: weight}
-    module, _, stack = name.rpartition(".")
-    return {
-        f"{module}.{number}.{matrix}.weight": part
-        for number in range(weight.shape[0])
-        for matrix, part in zip(
-            STACKS[stack], weight.matrices(number, len(STACKS[stack])), strict=True
-        )
-    }
+    experts, count = weight.shape[0], len(STACKS[name.rpartition(".")[2]])
+    matrices = (matrix for number in range(experts) for matrix in weight.matrices(number, count))
+    return dict(zip(_parts(name, experts), matrices, strict=True))
 
 
 def _rename(name: str, rules: Iterable[Any]) -> str:

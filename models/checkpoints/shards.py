@@ -6,6 +6,8 @@ count as the process's memory, or reads a whole tensor for any slice of it.
 
 import json
 import math
+import re
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +33,8 @@ _DTYPES = {
     "U8": torch.uint8,
 }
 _LENGTH_BYTES = 8
+#: The embedding, or the output head, which is all that some checkpoints keep of a tied pair.
+_VOCABULARY = re.compile(r"(model\.)?(language_model\.)?(embed|embed_tokens|lm_head)\.weight")
 
 
 @dataclass(frozen=True)
@@ -49,46 +53,87 @@ class Stored:
 
     def read(self, start: int, stop: int) -> Tensor:
         """These rows."""
+        return self._bytes(start, stop).view(self.dtype).view(stop - start, *self.shape[1:])
+
+    def checksum(self, start: int, stop: int, seed: int) -> int:
+        return zlib.crc32(self._bytes(start, stop).numpy().data, seed)
+
+    def _bytes(self, start: int, stop: int) -> Tensor:
         size = self._row_bytes()
         data = torch.empty((stop - start) * size, dtype=torch.uint8, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.offset + start * size)
             if file.readinto(data.numpy().data) != len(data):
                 raise OSError(f"{self.path} is cut short: it ends within {self.name}")
-        return data.view(self.dtype).view(stop - start, *self.shape[1:])
+        return data
 
     def _row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
 
-def stored_tensors(files: Files, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
-    """The wanted tensors, by name. A shard that the index gives none of is never opened."""
-    places = _index(files)
-    shards = {SAFE_WEIGHTS_NAME} if places is None else set()
-    shards.update(shard for name, shard in (places or {}).items() if is_wanted(name))
-    tensors: dict[str, Stored] = {}
-    for shard in sorted(shards):
-        for name, tensor in _header(files.require(shard), is_wanted).items():
-            if name not in tensors or (places or {}).get(name) == shard:
-                tensors[name] = tensor
-    return tensors
+class Shards:
+    """A checkpoint's safetensors files. Only `tensors` downloads any."""
+
+    def __init__(self, files: Files) -> None:
+        self._files, self._places = files, _index(files)
+
+    def exist(self) -> bool:
+        return self._places is not None or self._files.has(SAFE_WEIGHTS_NAME)
+
+    def are_on_disk(self, is_wanted: Callable[[str], bool]) -> bool:
+        return all(map(self._files.on_disk, self._holding(is_wanted)))
+
+    def listed(self, is_wanted: Callable[[str], bool]) -> list[str] | None:
+        """The wanted names in the index, if there is one."""
+        return None if self._places is None else list(filter(is_wanted, self._places))
+
+    def embedding_dtype(self) -> torch.dtype | None:
+        """The dtype in which the model was saved. Other tensors may be kept in fp32, or packed."""
+        for shard in self._holding(_is_vocabulary)[:1]:
+            if path := self._files.on_disk(shard):
+                dtypes = [tensor.dtype for tensor in _header(path, _is_vocabulary).values()]
+            elif self._files.hub and self._files.has(shard):
+                header = self._files.hub.dtypes_in(shard)
+                dtypes = [_dtype(name, header[name]) for name in filter(_is_vocabulary, header)]
+            else:
+                break
+            return next((d for d in dtypes if d.is_floating_point and d.itemsize > 1), None)
+        return None
+
+    def tensors(self, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
+        """The wanted tensors, by name. A shard that the index gives none of is never opened."""
+        if not self.exist():
+            raise FileNotFoundError(
+                f"{self._files.name} has neither {SAFE_WEIGHTS_NAME} nor "
+                f"{SAFE_WEIGHTS_INDEX_NAME}; only safetensors checkpoints are read"
+            )
+        shards = self._holding(is_wanted)
+        tensors: dict[str, Stored] = {}
+        for shard, path in zip(shards, self._files.require_all(shards), strict=True):
+            for name, tensor in _header(path, is_wanted).items():
+                if name not in tensors or (self._places or {}).get(name) == shard:
+                    tensors[name] = tensor
+        return tensors
+
+    def _holding(self, is_wanted: Callable[[str], bool]) -> list[str]:
+        if self._places is None:
+            return [SAFE_WEIGHTS_NAME]
+        return sorted({shard for name, shard in self._places.items() if is_wanted(name)})
+
+
+def _is_vocabulary(name: str) -> bool:
+    return _VOCABULARY.fullmatch(name) is not None
 
 
 def _index(files: Files) -> dict[str, str] | None:
     """Each tensor's shard, or None if the checkpoint is one file."""
-    path = files.find(SAFE_WEIGHTS_INDEX_NAME)
-    if path is None:
-        if files.find(SAFE_WEIGHTS_NAME) is None:
-            raise FileNotFoundError(
-                f"{files.name} has neither {SAFE_WEIGHTS_NAME} nor {SAFE_WEIGHTS_INDEX_NAME}; "
-                "only safetensors checkpoints are read"
-            )
+    if (path := files.find(SAFE_WEIGHTS_INDEX_NAME)) is None:
         return None
     places = read_json(path).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(s, str) for s in places.values()):
         raise ValueError(f"{path} has no weight_map from tensors to files")
     # Saving one file over a sharded checkpoint leaves its index behind.
-    is_stale = SAFE_WEIGHTS_NAME not in places.values() and files.find(SAFE_WEIGHTS_NAME)
+    is_stale = SAFE_WEIGHTS_NAME not in places.values() and files.has(SAFE_WEIGHTS_NAME)
     return None if is_stale else places
 
 
@@ -108,8 +153,13 @@ def _header(path: Path, is_wanted: Callable[[str], bool]) -> dict[str, Stored]:
     tensors = {}
     for name in filter(is_wanted, header):
         entry = header[name]
-        if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"{name} is {entry['dtype']}, expected one of {', '.join(_DTYPES)}")
-        offset = _LENGTH_BYTES + length + entry["data_offsets"][0]
-        tensors[name] = Stored(name, _DTYPES[entry["dtype"]], tuple(entry["shape"]), path, offset)
+        dtype, offset = _dtype(name, entry["dtype"]), entry["data_offsets"][0]
+        shape = tuple(entry["shape"])
+        tensors[name] = Stored(name, dtype, shape, path, _LENGTH_BYTES + length + offset)
     return tensors
+
+
+def _dtype(name: str, code: str) -> torch.dtype:
+    if code not in _DTYPES:
+        raise ValueError(f"{name} is {code}, expected one of {', '.join(_DTYPES)}")
+    return _DTYPES[code]

@@ -68,6 +68,16 @@ class Weight:
             for tile in _tiles(self.shape[0], self.shape)
         )
 
+    def checksum(self, seed: int) -> int:
+        """Of all of a vector, and of a matrix's middle row with its scales."""
+        if len(self.shape) == 1:
+            return self.values.checksum(0, self.shape[0], seed)
+        row = self.first_row + self.shape[0] // 2
+        if self.scales and self.format:
+            block = row // self.format.block[0]
+            seed = self.scales.checksum(block, block + 1, seed)
+        return self.values.checksum(row, row + 1, seed)
+
     def _scales(self, start: int, stop: int) -> Tensor:
         assert self.scales
         scales = self.scales.read(start, stop)
@@ -82,7 +92,8 @@ class Weight:
         if scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu).float()
         rows = torch.arange(start, stop, device="cpu") // height - start // height
-        return codes.float().mul_(scales[rows].repeat_interleave(width, 1)[:, : codes.shape[1]])
+        spread = scales[rows].repeat_interleave(min(width, codes.shape[1]), 1)
+        return codes.float().mul_(spread[:, : codes.shape[1]])
 
 
 def scale_names(name: str) -> tuple[str, str]:

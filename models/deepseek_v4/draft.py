@@ -17,6 +17,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
     DeepseekV4RMSNorm,
 )
 
+from ..checkpoints.files import Files
 from ..checkpoints.filling import fill
 from ..checks import check_count, check_token_ids
 from ..experts import WholeExperts, is_packed, stacked_experts
@@ -32,9 +33,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 
-#: A name or folder, and a revision.
-Checkpoint = tuple[str | os.PathLike[str], str | None]
-Weights = Checkpoint | Mapping[str, Tensor]
+Weights = Files | Mapping[str, Tensor]
 
 
 class DraftOutput(NamedTuple):
@@ -67,7 +66,7 @@ class Draft(nn.Module):
             self.hc_head = DeepseekV4HyperHead(config)
             self.norm = DeepseekV4RMSNorm(width, eps)
         self._match_dtypes(model)
-        if isinstance(_weights, tuple):
+        if isinstance(_weights, Files):
             self._load(_weights)
         elif _weights is not None:
             self.to_empty(device=model.device).load_state_dict(_weights)
@@ -82,13 +81,19 @@ class Draft(nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, name_or_folder: str | os.PathLike[str], model: Any, *, revision: str | None = None
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        model: Any,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> "Self":
         """Load the `mtp.0.*` weights of a checkpoint in DeepSeek's layout, in the model's dtype.
 
         Packed experts stay packed.
         """
-        return cls(model, _weights=(name_or_folder, revision))
+        return cls(model, _weights=Files(name_or_folder, revision, token, cache_dir))
 
     @property
     def rotary_emb(self) -> Any:
@@ -179,8 +184,8 @@ class Draft(nn.Module):
             dtype = model.dtype if kept.isdisjoint(name.split(".")) else torch.float32
             parameter.data = parameter.data.to(dtype)
 
-    def _load(self, checkpoint: Checkpoint) -> None:
-        weights = mtp_weights(self, *checkpoint)
+    def _load(self, files: Files) -> None:
+        weights = mtp_weights(self, files)
         [(path, stacked)] = stacked_experts(self).items()
         experts = self._own_experts(stacked, lambda name: weights[f"{path}.{name}"].packed_format)
         self.set_submodule(path, experts)

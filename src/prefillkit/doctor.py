@@ -98,6 +98,7 @@ def _model(name_or_folder: str, ranks: int) -> Iterator[Finding]:
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         yield False, "model", str(error)
         return
+    yield True, "checked", needs.checked
     yield True, "model", f"{needs.model}; besides activations, each rank needs:"
     for mesh in needs.meshes:
         text = f"{_size(mesh.weights)} of weights"

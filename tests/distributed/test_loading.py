@@ -87,6 +87,18 @@ def test_equals_stock_and_holds_what_doctor_says(world, folders, kind, ranks, cp
     assert 0 <= max(sizes) - (needs.weights_with_ep if is_spread else needs.weights) <= surplus
 
 
+def logits_on_tp_ranks(folder):
+    model = from_pretrained(folder, mesh(cp=1))
+    shared = model.model.layers[0].mlp.shared_experts
+    return model(tokens(1, 9)).logits, type(shared.up_proj), type(shared.down_proj)
+
+
+def test_weights_whose_blocks_tp_would_cut_are_dequantized(world, folders):
+    for logits, *kinds in world(4).run(logits_on_tp_ranks, folders["fp4"]):
+        assert_same(logits, packed()[0](tokens(1, 9)).logits)
+        assert PackedLinear not in kinds
+
+
 def unsplit_calls(folder):
     model, ids = from_pretrained(folder, mesh(), expert_parallel=True), tokens(1, 9)
     with pytest.warns(UserWarning, match="not split"):
@@ -135,6 +147,7 @@ def test_a_packed_draft_follows_a_model_that_is_parallelized_later(world, folder
 
 
 def bytes_read(folder):
+    """Besides the row of each matrix that ranks compare."""
     read, sizes = shards.Stored.read, {}
 
     def counting(self, start, stop):
@@ -249,6 +262,9 @@ W2, WKV = "layers.1.ffn.experts.5.w2", "layers.2.attn.wkv"
         ({}, {"quantization_config": {"quant_method": "awq"}}, "quant_method is 'awq'"),
         ({}, {"quantization_config": "fp8"}, "quantization_config is 'fp8'"),
         ({}, {"expert_dtype": "nvfp4"}, "expert_dtype is 'nvfp4'"),
+        ({}, {"n_routed_experts": 10**9}, "n_routed_experts is 1000000000, expected from 1 to"),
+        ({}, {"num_local_experts": 10**9}, "n_routed_experts is 1000000000"),
+        ({}, {"compress_rate_csa": 0}, "compress rate of compressed_sparse_attention is 0"),
         ({}, {"dtype": "float64"}, "dtype is torch.float64"),
         ({}, {"transformers_weights": "other.safetensors"}, "sets transformers_weights"),
     ],
@@ -260,7 +276,10 @@ def test_a_checkpoint_that_does_not_fit_is_named(world, tmp_path, changes, setti
 def test_bad_calls_raise_on_all_and_the_mesh_stays_usable(world, folders, tmp_path):
     good = folders["fp4"]
     other = write(tmp_path, changes={"norm.weight": torch.ones(160)})
+    # A merged adapter changes matrices, and no norm.
+    merged = write(tmp_path / "merged", changes={"head.weight": packed()[2]["head.weight"] * 2})
     for sources, message, options in [
+        ([good, merged], "disagree on the weights", [{}, {}]),
         ([good, other], "disagree on the weights", [{}, {}]),
         ([good, good], "disagree on expert_parallel", [{}, {"expert_parallel": False}]),
         ([good, good], "dtype is torch.int8", [{"dtype": torch.int8}] * 2),

@@ -97,7 +97,7 @@ def test_tied_embeddings(world, tmp_path, head):
     assert held == predicted or head == "its own"
 
 
-@pytest.mark.parametrize("block", [128, 8])
+@pytest.mark.parametrize("block", [128, 8, 2**31])
 def test_fp8(world, tmp_path, block):
     model = build("Qwen3_5MoeForCausalLM")
     model.save_pretrained(tmp_path)
@@ -106,12 +106,39 @@ def test_fp8(world, tmp_path, block):
         *stack, rows, columns = stored[name].shape
         scales = (torch.rand(*stack, -(-rows // block), -(-columns // block)) + 0.5).bfloat16()
         codes = stored[name].to(torch.float8_e4m3fn)
-        spread = scales.float().repeat_interleave(block, -1).repeat_interleave(block, -2)
-        stored[name].copy_(codes.float() * spread[..., :rows, :columns])
+        spread = scales[..., torch.arange(rows)[:, None] // block, torch.arange(columns) // block]
+        stored[name].copy_(codes.float() * spread.float())
         stored |= {name: codes, f"{name}_scale_inv": scales}
     scheme = {"quant_method": "fp8", "weight_block_size": [block, block]}
     rewrite(tmp_path, lambda _: stored, quantization_config=scheme)
     check(world, tmp_path, model, 2, 1)
+
+
+def test_stacked_experts_that_share_a_block_are_not_packed_from_its_middle(world, tmp_path):
+    """The up projection starts within the first block of rows, and ends in the second."""
+    model = build("Qwen3_5MoeForCausalLM", moe_intermediate_size=96)
+    model.save_pretrained(tmp_path)
+    stored = model.state_dict()
+    for name in [name for name in stored if name.endswith("gate_up_proj")]:
+        codes = (stored[name] * 8).to(torch.float8_e4m3fn)
+        scales = torch.tensor([[0.5], [4.0]]).expand(len(codes), 2, 1)
+        stored[name].copy_(codes.float() * scales.repeat_interleave(128, 1)[:, :192])
+        stored |= {name: codes, f"{name}_scale_inv": scales.contiguous()}
+    rewrite(tmp_path, lambda _: stored, quantization_config={"quant_method": "fp8"})
+    check(world, tmp_path, model, 1, 1)
+
+
+def dtype_of(folder):
+    return from_pretrained(folder, mesh()).dtype
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_without_a_dtype_in_the_config_the_weights_tell(world, tmp_path, dtype):
+    model = build(dtype=dtype)
+    model.save_pretrained(tmp_path)
+    rewrite(tmp_path, lambda stored: stored, dtype=None)
+    assert world(1).run(dtype_of, tmp_path) == [type(model).from_pretrained(tmp_path).dtype]
+    assert needs_of(tmp_path, 1).model.endswith(str(dtype).replace("torch.", " in "))
 
 
 def refusals(folder):

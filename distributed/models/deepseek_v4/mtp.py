@@ -51,7 +51,13 @@ class MtpDraft(Draft):
 
     @classmethod
     def from_pretrained(
-        cls, name_or_folder: str | os.PathLike[str], model: Any, *, revision: str | None = None
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        model: Any,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> "Self":
         """Load the `mtp.0.*` weights of a checkpoint in DeepSeek's layout, in the model's dtype.
 
@@ -60,7 +66,9 @@ class MtpDraft(Draft):
         parallelism = parallelism_of(target_in(model))
         replica = parallelism.replica if parallelism and parallelism.loaded_together else None
         with replica.call("the draft's from_pretrained", dict) if replica else nullcontext():
-            return super().from_pretrained(name_or_folder, model, revision=revision)
+            return super().from_pretrained(
+                name_or_folder, model, revision=revision, token=token, cache_dir=cache_dir
+            )
 
     @wraps(Draft.forward)
     def forward(self, *args: Any, **kwargs: Any) -> DraftOutput:
