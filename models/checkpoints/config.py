@@ -1,8 +1,11 @@
 """What a checkpoint's JSON files say, and the empty model that they describe."""
 
 import copy
+import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -19,6 +22,12 @@ _ADVICE = "load it with transformers, and call parallelize"
 #: Counts for each unit of which an object is made, or a step taken, even on the meta device.
 _LARGEST = {"num_hidden_layers": 512, "depth": 512, "num_labels": 2**16, "hc_sinkhorn_iters": 2**12}
 _MOST_EXPERTS = 2**18  # in all layers together
+_POSITIVE = re.compile(
+    r"(linear_\w+|index_|)head_dim|\w+_(heads|lora_rank)|(vocab|hidden)_size|hc_mult|index_topk"
+)
+_NUMBER_OR_FLAG = re.compile(
+    r"do_sample|temperature|top_.|\w+_(p|penalty|token_id|length|new_tokens|ngram_size)"
+)
 
 
 def read_settings(files: Files) -> dict[str, Any]:
@@ -42,6 +51,7 @@ def model_config(class_name: str, settings: Mapping[str, Any]) -> Any:
         config = cls.from_dict(cls._decode_special_floats(plain))
         vars(config.get_text_config()).pop("quantization_config", None)
     _check_sizes(config.get_text_config())
+    _check_finite(config.to_dict())
     return config
 
 
@@ -82,6 +92,8 @@ def _check_counts(settings: Mapping[str, Any]) -> None:
 def _check_sizes(config: Any) -> None:
     """Sizes with which a model can be built, but not listed or not run."""
     _check_range("num_hidden_layers", config.num_hidden_layers, 1, _LARGEST["num_hidden_layers"])
+    for name in filter(_POSITIVE.fullmatch, (field.name for field in fields(config))):
+        _check_range(name, getattr(config, name), 1, 2**62)
     for name in ("n_routed_experts", "num_experts"):
         if hasattr(config, name) and hasattr(config, "num_experts_per_tok"):
             _check_range(name, getattr(config, name), 1, _MOST_EXPERTS // config.num_hidden_layers)
@@ -91,6 +103,18 @@ def _check_sizes(config: Any) -> None:
     for kind, rate in (getattr(config, "compress_rates", None) or {}).items():
         if kind != "sliding_attention":
             _check_range(f"compress rate of {kind}", rate, 1, 2**31)
+
+
+def _check_finite(settings: Mapping[str, Any]) -> None:
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            _check_finite(value)
+        elif _is_not_finite(value) and (name, value) != ("swiglu_limit", math.inf):
+            raise ValueError(f"{CONFIG_NAME}'s {name} is {value}, expected a finite number")
+
+
+def _is_not_finite(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def _check_range(name: str, value: object, least: int, most: int) -> None:
@@ -119,6 +143,7 @@ def read_generation_config(files: Files, settings: Mapping[str, Any]) -> Any:
     try:
         if given is None:
             return GenerationConfig.from_model_config(dict(settings))
+        _check_numbers(given)
         config = GenerationConfig.from_dict(given)
     except (AttributeError, TypeError, ValueError) as error:
         raise ValueError(
@@ -126,3 +151,11 @@ def read_generation_config(files: Files, settings: Mapping[str, Any]) -> Any:
         ) from error
     config._original_object_hash = hash(config)
     return config
+
+
+def _check_numbers(given: Mapping[str, Any]) -> None:
+    """`generate` would fail on these only after the load, or take "false" for true."""
+    for name in filter(_NUMBER_OR_FLAG.fullmatch, given):
+        for value in given[name] if isinstance(given[name], list) else [given[name]]:
+            if isinstance(value, str) or _is_not_finite(value):
+                raise ValueError(f"{name} holds {value!r}, expected a number, true or false")

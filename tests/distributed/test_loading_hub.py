@@ -182,6 +182,10 @@ REFUSED = {
     "depth is 1000000000": configured(vision_config={"depth": 10**9}),
     "num_labels is 1000000000": configured(num_labels=10**9),
     "'relu'": configured(hidden_act="relu"),
+    "linear_key_head_dim is 0": configured(linear_key_head_dim=0),
+    "rms_norm_eps is nan": configured(rms_norm_eps=float("nan")),
+    "do_sample holds 'false'": written(GENERATION, do_sample="false"),
+    "eos_token_id holds '4'": written(GENERATION, eos_token_id=[3, "4"]),
     "bad setting for generate": written(GENERATION, max_new_tokens=-1),
 }
 
