@@ -10,13 +10,9 @@ from ..runtime.pytorch import indices
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from ..runtime.pytorch.replay import on_every_call
-from .reference import gates
 
 CHUNK = EntryPoint("pk_gated_delta_chunk", __file__)
 UPDATE = EntryPoint("pk_gated_delta_update", __file__)
-#: An earlier plugin, like the Ascend kernels, gets its gates computed by torch.
-_GATES_SINCE_ABI = 2
-_GATE_FIELDS = ("A_log", "dt_bias", "use_beta_sigmoid_in_kernel", "allow_neg_eigval")
 
 
 def _check_verification(
@@ -58,10 +54,6 @@ def _call(
             on_every_call(_check_verification, *given, q.shape)
             fields["slot_per_token"] = True
 
-    if backend.abi_version < _GATES_SINCE_ABI:
-        fields["g"], fields["beta"] = gates(
-            fields["g"].float(), fields["beta"], *map(fields.pop, _GATE_FIELDS)
-        )
     for name in ("q", "k", "v"):
         fields[name] = backend.readable(fields[name])
     for name in ("cu_seqlens", "state_indices", "has_initial_state", "num_accepted_tokens"):

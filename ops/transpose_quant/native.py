@@ -6,15 +6,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..runtime.library.backend import Backend
 from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from .reference import BLOCK
 
 ENTRY = EntryPoint("pk_transpose_quant", __file__)
-#: The first version of the ABI with `input_scales` and `pad`.
-_INPUT_OPTIONS_ABI = 3
 
 
 def padded(counts: Sequence[int]) -> list[int]:
@@ -37,18 +34,6 @@ def check_counts(counts: Sequence[int], rows: int, pad: bool) -> None:
         )
 
 
-def _check_plugin(backend: Backend, input_scales: Tensor | None, pad: bool) -> None:
-    # Ascend has no FP8 and says so. No upgrade would help it.
-    if backend.abi_version >= _INPUT_OPTIONS_ABI or backend.name == "ascend":
-        return
-    if input_scales is not None or pad:
-        option = "pad" if input_scales is None else "input_scales"
-        command = f": pip install -U {backend.project}" if backend.project else ""
-        raise ValueError(
-            f"{backend.name} backend: this plugin predates {option}; upgrade it{command}"
-        )
-
-
 def _call(
     x: Tensor,
     tokens_per_expert: list[int],
@@ -59,7 +44,6 @@ def _call(
     pad: bool,
 ) -> None:
     backend = backend_for(x.device)
-    _check_plugin(backend, input_scales, pad)
     if pad:
         # Or else a copy of x would read the rows past the last expert.
         x = x[: sum(tokens_per_expert)]

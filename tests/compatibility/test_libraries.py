@@ -50,9 +50,10 @@ def declared(folder, header):
 
 
 def test_every_header_is_where_it_was_and_declares_what_it_did(old_ops):
-    headers = [path.relative_to(old_ops) for path in old_ops.rglob("*.h")]
+    headers = [path.relative_to(old_ops) for path in old_ops.glob("*/abi.h")]
+
     assert headers
-    for header in headers:
+    for header in (*headers, "runtime/cpu_abi.h"):
         assert not declared(old_ops, header) - declared(OPS, header), header
 
 

@@ -1,6 +1,7 @@
 """Finding a device's plugin, with the CPU library standing in for its kernels."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +10,11 @@ from prefillkit import ops
 from prefillkit.doctor import doctor
 from prefillkit.ops.gated_delta import backward
 from prefillkit.ops.runtime.library import plugins
-from prefillkit.ops.runtime.library.abi import DTYPE_CODES, Context
+from prefillkit.ops.runtime.library.abi import Context
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import load_backend, route_cpu_tensors
-from tests.ops.inputs import conv_call, delta_tokens
+from tests.ops.inputs import conv_call
 
 
 @pytest.fixture
@@ -59,22 +60,10 @@ def test_a_plugin_serves_the_operators_that_it_has(install):
         backend.run("pk_later", Context(), torch.device("cpu"))
 
 
-def test_a_plugin_of_abi_1_gets_its_gates_computed():
-    class Earlier(CpuBackend):
-        def launch(self, entry, args, context):
-            assert args.g.dtype == DTYPE_CODES[torch.float32]
-            assert not any(bytes(args)[type(args).A_log.offset :])
-            super().launch(entry, args, context)
-
-    backend, call = Earlier(), delta_tokens(20, torch.float32)
-    backend.abi_version = 1
-    call |= {"g": call["g"].half(), "A_log": torch.randn(4), "dt_bias": torch.randn(4)}
-    call |= {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
-    with route_cpu_tensors(backend):
-        for _ in range(4):
-            call["g"] = torch.randn_like(call["g"])
-            results = ops.chunk_gated_delta_rule(**call)
-            torch.testing.assert_close(results, ops.reference.chunk_gated_delta_rule(**call))
+def test_a_plugin_from_before_abi_3_is_refused(install):
+    install("cu13")
+    with pytest.raises(RuntimeError, match=r"has ABI 2, .* -U prefillkit-cu13"):
+        plugins.find_plugin("cu13").load(lambda _: SimpleNamespace(abi_version=2))
 
 
 def test_a_damaged_plugin_is_named(install):

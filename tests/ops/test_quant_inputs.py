@@ -228,16 +228,6 @@ def test_a_struct_that_ends_before_the_new_fields_means_what_it_did():
     assert actual == outcome(QUANT, call)
 
 
-def test_an_earlier_plugin_is_told_which_option_it_lacks():
-    backend, call = CpuBackend(), routed_quant_call()
-    backend.abi_version, backend.project = 2, "prefillkit-cu13"
-    with route_cpu_tensors(backend):
-        QUANT(**quant_call())
-        for option, refused in (("input_scales", call), ("pad", dequantised(call))):
-            with pytest.raises(ValueError, match=f"predates {option}; .* -U prefillkit-cu13"):
-                QUANT(**refused)
-
-
 def test_the_examples_weight_gradients_follow_bf16s(capsys):
     example = Path(__file__).parents[2] / "examples" / "moe_weight_gradients.py"
     runpy.run_path(str(example), run_name="__main__")

@@ -2,7 +2,7 @@
 
 A plugin is a package that holds `libprefillkit_<backend>.so`. Its entry point in the group
 `prefillkit.plugins` is named for its toolkit and version, such as `cu13` or `cann91`. A plugin of
-any release loads, and serves the operators that it has.
+any release from 0.4 loads, and serves the operators that it has.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from typing import TypeVar
 from .backend import Backend
 
 _BACKEND_OF_TOOLKIT = {"cu": "cuda", "cann": "ascend"}
+_OLDEST_ABI = 3
 _Loaded = TypeVar("_Loaded", bound=Backend)
 
 
@@ -36,6 +37,11 @@ class Plugin:
         except OSError as error:
             raise RuntimeError(f"{label} is installed but does not load: {error}") from error
         backend.project = f"prefillkit-{self.variant}"
+        if backend.abi_version < _OLDEST_ABI:
+            raise RuntimeError(
+                f"{label} has ABI {backend.abi_version}, expected {_OLDEST_ABI} or later. "
+                f"Run: pip install -U {backend.project}"
+            )
         return backend
 
 

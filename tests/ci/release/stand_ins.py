@@ -20,7 +20,7 @@ VERSION = "0.2.0"
 @cache
 def library(backend="cpu", extra="", flags=("-nostdlib",), without="", name=None):
     """A library that exports the C ABI's names, or the library `name`'s, and does nothing."""
-    results = {"pk_abi_version": "1", "pk_backend_name": f'(long)"{backend}"'}
+    results = {"pk_abi_version": "3", "pk_backend_name": f'(long)"{backend}"'}
     names = sorted(promised_libraries(backend)[name or f"libprefillkit_{backend}.so"] - {without})
     text = "".join(f"long {each}(void) {{ return {results.get(each, 0)}; }}\n" for each in names)
     with tempfile.TemporaryDirectory() as folder:
