@@ -10,21 +10,24 @@ import pytest
 import torch
 
 from prefillkit import cli
-from prefillkit.bench import backward_workloads, command, shapes, workloads
+from prefillkit.bench import command, shapes
 from prefillkit.bench.measure import Measurement
-from prefillkit.bench.shapes import Use, shape
+from prefillkit.bench.shapes import Use
+from prefillkit.ops.runtime.gating.uses import shape
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 ROOT = Path(__file__).parent.parent
+SIZES = {
+    "delta": ([70, 5], 1, 2),
+    "update": ([1, 1], 1, 2),
+    "conv": ([9, 2], 1, 2),
+    "quant": ([128], 64),
+    "norm": (3, 40),
+}
 SMALL = {
-    "delta/small": shape(Use.TIMED, workloads.DeltaRule, [70, 5], 1, 2),
-    "update/small": shape(Use.TIMED, workloads.DeltaUpdate, [1, 1], 1, 2),
-    "conv/small": shape(Use.TIMED, workloads.Convolution, [9, 2], 1, 2),
-    "quant/small": shape(Use.TIMED, workloads.Quantisation, [128], 64),
-    "norm/small": shape(Use.TIMED, workloads.Norm, 3, 40),
-    "delta_backward/small": shape(Use.TIMED, backward_workloads.DeltaBackward, [70, 5], 1, 2),
-    "conv_backward/small": shape(Use.TIMED, backward_workloads.ConvolutionBackward, [9, 2], 1, 2),
-    "norm_backward/small": shape(Use.TIMED, backward_workloads.NormBackward, 3, 40),
+    f"{key}/small": shape(Use.TIMED, each.kind, *sizes)
+    for name, each in shapes.SHAPES.items()
+    if (sizes := SIZES.get((key := name.partition("/")[0]).removesuffix("_backward")))
 }
 TINY = {name: shapes.SHAPES[name] for name in shapes.names_for(Use.TINY)}
 
@@ -40,6 +43,7 @@ def test_the_readme_example_runs(capsys):
 def test_the_subpackages_load_on_first_use():
     script = (
         "import sys, prefillkit; assert 'prefillkit.distributed' not in sys.modules;"
+        "assert not any(n.endswith(('cases', 'workloads', '.gating')) for n in sys.modules);"
         "prefillkit.distributed.parallelize, prefillkit.compat.causal_conv1d_fn;"
         "assert not hasattr(prefillkit, 'other')"
     )
@@ -117,5 +121,6 @@ def test_bench_refuses_an_output_before_it_measures(option, capsys):
 def test_a_baseline_computes_what_the_operator_does(name, monkeypatch):
     monkeypatch.setattr(shapes, "SHAPES", SMALL | TINY)
     ours, plain = (shapes.build(name, torch.device("cpu")) for _ in range(2))
-    results = torch.utils._pytree.tree_map(torch.Tensor.float, (ours.run(), plain.plain()))
+    leaves = map(torch.utils._pytree.tree_leaves, (ours.run(), plain.plain()))
+    results = ([t.float() for t in each if t is not None] for each in leaves)
     torch.testing.assert_close(*results, rtol=1e-2, atol=1e-3)

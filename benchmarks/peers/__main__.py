@@ -20,20 +20,18 @@ from rich.console import Console
 from rich.table import Table
 
 from prefillkit.bench.command import cpu_model
-from prefillkit.bench.deepseek_workloads import Indexer, SparseAttention
 from prefillkit.bench.flags import PLOT_SUFFIXES, Parser, check_output, count_up_to
 from prefillkit.bench.plot import plot_bars
 from prefillkit.bench.shapes import SHAPES, Use, build, names_for
 from prefillkit.bench.timing import Timings, time_in_turns, warm_heap
-from prefillkit.bench.workloads import (
-    Convolution,
-    DeltaRule,
-    DeltaUpdate,
-    Norm,
-    Quantisation,
-    Workload,
-)
+from prefillkit.ops.conv1d_qkv.workloads import Convolution
+from prefillkit.ops.gated_delta.workloads import DeltaRule, DeltaUpdate
+from prefillkit.ops.gated_norm.workloads import Norm
+from prefillkit.ops.index_topk.workloads import Indexer
+from prefillkit.ops.runtime.gating.workload import Workload
 from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.sparse_attention.workloads import SparseAttention
+from prefillkit.ops.transpose_quant.workloads import Quantisation
 
 from . import compiled, llama_cpp, vllm, vllm_deepseek
 from .checks import Absent, Peer

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from prefillkit.bench.workloads import HEAD_DIM, Convolution, Norm, Quantisation
+from prefillkit.ops.conv1d_qkv.workloads import Convolution
 from prefillkit.ops.gated_norm.reference import gated_norm
+from prefillkit.ops.gated_norm.workloads import Norm
+from prefillkit.ops.runtime.gating.workload import HEAD_DIM
+from prefillkit.ops.transpose_quant.workloads import Quantisation
 
 from .checks import Peer
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from prefillkit.bench.deepseek_workloads import Indexer
-from prefillkit.bench.workloads import DeltaRule
+from prefillkit.ops.gated_delta.workloads import DeltaRule
+from prefillkit.ops.index_topk.workloads import Indexer
 
 from .checks import Peer, require_close, require_same_choice
 from .ggml_graph import Graph

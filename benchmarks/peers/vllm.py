@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from prefillkit.bench.workloads import Convolution, DeltaRule, DeltaUpdate
+from prefillkit.ops.conv1d_qkv.workloads import Convolution
+from prefillkit.ops.gated_delta.workloads import DeltaRule, DeltaUpdate
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 from .checks import Peer, require_close

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from prefillkit.bench.deepseek_workloads import Indexer, SparseAttention
+from prefillkit.ops.index_topk.workloads import Indexer
+from prefillkit.ops.sparse_attention.workloads import SparseAttention
 
 from .checks import Absent, Peer, require_same_choice
 from .vllm import kernels, library_name

@@ -9,12 +9,12 @@ from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 
 from prefillkit.bench.timing import warm_heap
+from prefillkit.ops.runtime.gating.case import Trial
 
 from .cases import Case, Mismatch, all_cases
-from .cases.case import Trial
 from .command import gate_parser, run_gate
 from .report import GateError, write_report
-from .targets import MAY_REFUSE, Target
+from .targets import Target
 
 _PROGRESS_STEPS = 10
 
@@ -24,7 +24,7 @@ class Result:
     case: str
     operator: str
     target: str
-    #: "passed", "failed", or "refused" where the contract allows that.
+    #: "passed", "failed", or "refused" as the operator declares.
     status: str
     share_of_tolerance: float | None = None
     detail: str = ""
@@ -32,14 +32,16 @@ class Result:
 
 def judge(case: Case, trial: Trial, target: Target) -> Result:
     names = case.name, case.operator, target.name
+    declared = case.is_for(target.backend.name)
     try:
         with target.running():
             share = trial(target.device)
     except ValueError as error:
-        allowed = case.needs & MAY_REFUSE[target.backend.name]
-        return Result(*names, "refused" if allowed else "failed", detail=str(error))
+        return Result(*names, "failed" if declared else "refused", detail=str(error))
     except (Mismatch, GateError, RuntimeError) as error:
         return Result(*names, "failed", detail=str(error))
+    if not declared:
+        return Result(*names, "failed", detail="the backend took a call that is not declared")
     if not math.isfinite(share):
         return Result(*names, "failed", detail="a result is NaN or infinite")
     if share > 1:

@@ -17,10 +17,12 @@ from rich.table import Table
 from ci.emulators.ascend import EmulatedNpu
 from prefillkit.bench.flags import Parser
 from prefillkit.bench.shapes import Use, build, names_for
-from prefillkit.bench.workloads import HEAD_DIM, Convolution, DeltaRule, DeltaUpdate, Workload
+from prefillkit.ops.conv1d_qkv.workloads import Convolution
+from prefillkit.ops.gated_delta.workloads import DeltaRule, DeltaUpdate
+from prefillkit.ops.runtime.gating.case import QWEN_HEADS
+from prefillkit.ops.runtime.gating.workload import HEAD_DIM, Workload
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
-from .cases.case import QWEN_HEADS
 from .report import GateError, clear_report, write_report
 
 #: An Ascend910B2 has this many AI cores.

@@ -12,7 +12,7 @@ from ci.emulators.cann.container import CHIP, simulated_npu
 from .accuracy import run_and_report
 from .cases import Case, all_cases
 from .command import gate_parser, run_gate
-from .targets import MAY_REFUSE, Target
+from .targets import Target
 
 #: The simulator counts cycles, a few thousand of them a second.
 _MOST_COST = 20_000
@@ -24,7 +24,7 @@ def few_cases() -> list[Case]:
     served = [
         case
         for case in all_cases()
-        if not case.needs & MAY_REFUSE["ascend"]
+        if case.is_for("ascend")
         and not case.operator.endswith("_backward")
         and not case.large
         and "-far" not in case.name

@@ -1,4 +1,4 @@
-"""The committed speed floors."""
+"""The speed floors: those in the operators' folders, or else those of a file."""
 
 import sys
 from dataclasses import dataclass
@@ -9,8 +9,11 @@ from prefillkit.bench.shapes import SHAPES
 from ..toml import read_toml
 from .report import GateError
 
-FLOORS = Path(__file__).with_name("floors.toml")
-_VERSIONS = (1, 2, 3)
+#: What a file of each version gates, besides the operators that it gives a floor.
+_REQUIRED = {1: {"delta", "update", "conv", "quant"}}
+_REQUIRED[2] = _REQUIRED[1] | {"norm", "sparse", "topk", "linear", "packed", "collapse", "expand"}
+_REQUIRED[2] |= {"rope", "pool", "call overhead"}
+_REQUIRED[3] = _REQUIRED[2] | {"delta_backward", "conv_backward", "norm_backward"}
 
 
 def _key_of(workload: str) -> str:
@@ -31,16 +34,32 @@ class Floor:
 
 
 class Floors:
-    def __init__(self, path: Path = FLOORS) -> None:
+    """Each workload's own. A target that has not been timed takes the portable one."""
+
+    gates_calls = True
+
+    def gates(self, target: str, workload: str) -> bool:
+        return True
+
+    def find(self, target: str, workload: str) -> Floor | None:
+        floors = SHAPES[workload].kind.floors
+        return next((Floor(floors[t], t) for t in (target, "cpu:portable") if t in floors), None)
+
+
+class FloorsFile(Floors):
+    """A table for each target, whose keys are what the workloads' names start with."""
+
+    def __init__(self, path: Path) -> None:
         try:
             self._targets = read_toml(path)
         except ValueError as error:
             raise GateError(error) from error
         self._path = path
         self._keys = dict.fromkeys(map(_key_of, SHAPES))
-        if (version := self._targets.pop("version", None)) not in _VERSIONS:
-            raise GateError(f"{path} has version {version!r}, expected 1 to {_VERSIONS[-1]}")
-        self.version: int = version
+        if (version := self._targets.pop("version", None)) not in [*_REQUIRED]:
+            raise GateError(f"{path} has version {version!r}, expected 1 to {max(_REQUIRED)}")
+        self._required = _REQUIRED[version]
+        self.gates_calls = "call overhead" in self._required
         for target, entries in self._targets.items():
             if not isinstance(entries, dict):
                 raise GateError(f"{path}: {target} is {entries!r}, expected a table of floors")
@@ -61,10 +80,7 @@ class Floors:
         return None
 
     def gates(self, target: str, workload: str) -> bool:
-        """A file need not have floors for the operators that came after its version."""
-        return SHAPES[workload].kind.first_floors <= self.version or bool(
-            self.find(target, workload)
-        )
+        return _key_of(workload) in self._required or bool(self.find(target, workload))
 
     def find(self, target: str, workload: str) -> Floor | None:
         """The target's own floor, or else that of the target which it is the `same_as`."""

@@ -13,10 +13,10 @@ from rich.table import Table
 from prefillkit.bench.measure import Measurement, Overhead, measure, measure_overhead
 from prefillkit.bench.shapes import Use, build
 from prefillkit.bench.timing import set_up_gate, time_in_turns
-from prefillkit.bench.workloads import Workload
+from prefillkit.ops.runtime.gating.workload import Workload
 
 from .command import gate_parser, run_gate
-from .floors import FLOORS, Floors
+from .floors import Floors, FloorsFile
 from .report import GateError, write_report
 from .targets import Target, workloads_for
 
@@ -110,15 +110,16 @@ def _judge_all(name: str, targets: Sequence[Target], floors: Floors) -> list[Res
 def main(argv: Sequence[str] | None = None) -> int:
     parser = gate_parser(__doc__)
     parser.add_argument("--only", default="*", metavar="GLOB", help="time only these workloads")
-    parser.add_argument("--floors", type=Path, default=FLOORS)
+    parser.add_argument("--floors", type=Path, help="a file of floors, in place of the operators'")
     options = parser.parse_args(argv)
 
     def gate(targets: list[Target]) -> bool:
-        floors, backend = Floors(options.floors), targets[0].backend.name
+        floors = FloorsFile(options.floors) if options.floors else Floors()
+        backend = targets[0].backend.name
         timed = workloads_for(backend, Use.TIMED)
         timed = [name for name in timed if any(floors.gates(t.name, name) for t in targets)]
         # On a device, a tiny call's time would be that of its queue and not of its overhead.
-        tiny = workloads_for(backend, Use.TINY) if backend == "cpu" and floors.version > 1 else []
+        tiny = workloads_for(backend, Use.TINY) if backend == "cpu" and floors.gates_calls else []
         chosen = [name for name in (*timed, *tiny) if fnmatchcase(name, options.only)]
         if not chosen:
             raise GateError(f"no workload matches {options.only!r}")

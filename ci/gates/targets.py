@@ -11,16 +11,11 @@ from prefillkit.bench.shapes import SHAPES, Use, names_for
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import load_backend, route_cpu_tensors
+from prefillkit.ops.runtime.pytorch.entry_point import entry_points
 
-from .cases import Feature, all_cases
 from .report import GateError
 
-#: What the contract lets each backend refuse.
-MAY_REFUSE = {
-    "cpu": frozenset[Feature](),
-    "cuda": frozenset({Feature.FP32, Feature.ANY_HEAD_SIZE, Feature.CPU_ONLY}),
-    "ascend": frozenset(Feature),
-}
+_BACKENDS = ("cpu", "cuda", "ascend")
 
 
 @dataclass(frozen=True)
@@ -43,16 +38,9 @@ class Target:
 
 
 def workloads_for(backend: str, use: Use) -> list[str]:
-    """A backend lacks an operator if it may refuse every accuracy case of it."""
-    cases = all_cases()
-    served = {case.operator for case in cases if not case.needs & MAY_REFUSE[backend]}
-    lacking = {case.operator for case in cases} - served
-    kinds = {name: SHAPES[name].kind for name in names_for(use)}
-    return [
-        name
-        for name, kind in kinds.items()
-        if kind.operator not in lacking and (kind.backends is None or backend in kind.backends)
-    ]
+    """Of the operators that the backend has a kernel for."""
+    entries = entry_points()
+    return [n for n in names_for(use) if backend in entries[SHAPES[n].kind.operator].takes]
 
 
 def targets_named(name: str) -> list[Target]:
@@ -64,8 +52,8 @@ def targets_named(name: str) -> list[Target]:
             raise GateError(f"this machine cannot run {name}; it has {', '.join(runnable)}")
         levels = [isa] if isa else runnable
         return [Target(f"cpu:{level}", CpuBackend(level), torch.device("cpu")) for level in levels]
-    if name not in MAY_REFUSE:
-        raise GateError(f"the backend is {name!r}, expected one of {', '.join(MAY_REFUSE)}")
+    if name not in _BACKENDS:
+        raise GateError(f"the backend is {name!r}, expected one of {', '.join(_BACKENDS)}")
     try:
         if name == "ascend":
             importlib.import_module("torch_npu")

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from prefillkit import ops
+from prefillkit.ops.conv1d_qkv.cases import Conv
+from prefillkit.ops.gated_delta.cases import Delta
 from prefillkit.ops.gated_norm import gated_norm
+from prefillkit.ops.gated_norm.cases import Norm
+from prefillkit.ops.runtime.gating.case import Trial, require_same
+from prefillkit.ops.sparse_attention.cases import Attention
+from prefillkit.ops.transpose_quant.cases import Quant
 
 from ..gates.cases import Case
-from ..gates.cases.case import Trial, require_same
-from ..gates.cases.conv1d_qkv import Conv
-from ..gates.cases.gated_delta import Delta
-from ..gates.cases.gated_norm import Norm
-from ..gates.cases.sparse_attention import Attention
-from ..gates.cases.transpose_quant import Quant
 
 Spec = Conv | Delta | Quant | Attention | Norm
 Call = Callable[[], Sequence[Tensor]]

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from ..gates.accuracy import judge
-from ..gates.cases import Case, Feature, all_cases
+from ..gates.cases import Case, all_cases
 from ..gates.cuda.cases import cuda_cases
 from ..gates.targets import Target, targets_named
 from .graphs import graph_cases
@@ -52,7 +52,7 @@ def case_tasks(cases: Iterable[Case], target: Target) -> list[Task]:
 
 
 def tasks_of(step: str, target: Target) -> list[Task]:
-    cases = [c for c in (*cuda_cases(), *all_cases()) if Feature.CPU_ONLY not in c.needs]
+    cases = [c for c in (*cuda_cases(), *all_cases()) if c.is_for("cuda")]
     # The matrix differs from the rest only in size.
     small = [case for case in cases if not _is_big(case) and "/matrix/" not in case.name]
     gradients = [case for case in small if case.name.startswith("gradients/")]

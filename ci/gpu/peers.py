@@ -11,16 +11,12 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad, silu
 
 from prefillkit.bench.timing import Call
-from prefillkit.bench.workloads import (
-    HEAD_DIM,
-    Convolution,
-    DeltaRule,
-    DeltaUpdate,
-    Norm,
-    Quantisation,
-    Workload,
-)
+from prefillkit.ops.conv1d_qkv.workloads import Convolution
+from prefillkit.ops.gated_delta.workloads import DeltaRule, DeltaUpdate
 from prefillkit.ops.gated_norm.reference import gated_norm
+from prefillkit.ops.gated_norm.workloads import Norm
+from prefillkit.ops.runtime.gating.workload import HEAD_DIM, Workload
+from prefillkit.ops.transpose_quant.workloads import Quantisation
 
 #: A relative error that is several times bf16's.
 _AGREEMENT = 0.05

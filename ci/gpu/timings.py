@@ -5,17 +5,14 @@ from functools import partial
 
 import torch
 
-from prefillkit.bench.plain import chunked_delta_rule
 from prefillkit.bench.shapes import SHAPES, Use, build, names_for
 from prefillkit.bench.timing import Call
-from prefillkit.bench.workloads import (
-    HEAD_DIM,
-    Convolution,
-    DeltaRule,
-    Norm,
-    Quantisation,
-    Workload,
-)
+from prefillkit.ops.conv1d_qkv.workloads import Convolution
+from prefillkit.ops.gated_delta.plain_chunked import chunked_delta_rule
+from prefillkit.ops.gated_delta.workloads import DeltaRule
+from prefillkit.ops.gated_norm.workloads import Norm
+from prefillkit.ops.runtime.gating.workload import HEAD_DIM, Workload
+from prefillkit.ops.transpose_quant.workloads import Quantisation
 
 from ..gates.targets import workloads_for
 from . import clock, peers

@@ -12,7 +12,7 @@ from ..runtime.pytorch.registration import register
 from . import native
 from .plain_backward import conv1d_qkv_gradients
 
-ENTRY = EntryPoint("pk_conv1d_qkv_backward", __file__)
+ENTRY = EntryPoint("pk_conv1d_qkv_backward", __file__, "causal_conv1d_qkv_backward")
 _INPUTS = ("x", "weight", "bias", "initial_states")
 
 
@@ -39,7 +39,7 @@ def _kernel(
 ) -> list[Tensor]:
     fields = dict(locals())
     backend, outputs = backend_for(x.device), _allocate(x, weight, bias, initial_states)
-    if not ENTRY.is_in(backend):
+    if not backend.has(ENTRY.name):
         return gradients.filled(outputs, conv1d_qkv_gradients(**fields))
 
     del fields["out_dtype"]

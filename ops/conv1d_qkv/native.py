@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..runtime.library.limits import HALVES, Takes
 from ..runtime.library.selection import backend_for
 from ..runtime.pytorch import indices
 from ..runtime.pytorch.entry_point import EntryPoint
@@ -12,7 +13,9 @@ from ..runtime.pytorch.replay import on_every_call
 SILU = 1
 L2NORM = 2
 MOST_CHANNELS = 2**24
-ENTRY = EntryPoint("pk_conv1d_qkv", __file__)
+ENTRY = EntryPoint(
+    "pk_conv1d_qkv", __file__, "causal_conv1d_qkv", cuda=Takes(), ascend=Takes(HALVES, head_dim=128)
+)
 
 
 def _check_verification(

@@ -10,7 +10,7 @@ from ..runtime.pytorch.registration import register
 from . import native
 from .plain_backward import chunk_gradients
 
-ENTRY = EntryPoint("pk_gated_delta_backward", __file__)
+ENTRY = EntryPoint("pk_gated_delta_backward", __file__, "chunk_gated_delta_rule_backward")
 MOST_GROUP = 256
 _INPUTS = ("q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias")
 
@@ -49,7 +49,7 @@ def _kernel(
 ) -> list[Tensor]:
     fields = dict(locals())
     backend, outputs = backend_for(q.device), _allocate(*map(fields.__getitem__, _INPUTS))
-    if not ENTRY.is_in(backend):
+    if not backend.has(ENTRY.name):
         return gradients.filled(outputs, chunk_gradients(**fields))
 
     fields |= gradients.fields_of(_INPUTS, fields, outputs)

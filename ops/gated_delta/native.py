@@ -5,14 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.library.limits import HALVES, Takes
 from ..runtime.library.selection import backend_for
 from ..runtime.pytorch import indices
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from ..runtime.pytorch.replay import on_every_call
 
-CHUNK = EntryPoint("pk_gated_delta_chunk", __file__)
-UPDATE = EntryPoint("pk_gated_delta_update", __file__)
+_TAKES = {
+    "cuda": Takes(HALVES, K=range(8, 129, 8), V=range(8, 257, 8)),
+    "ascend": Takes(HALVES, K=128, V=128),
+}
+CHUNK = EntryPoint("pk_gated_delta_chunk", __file__, "chunk_gated_delta_rule", **_TAKES)
+UPDATE = EntryPoint("pk_gated_delta_update", __file__, "gated_delta_rule_update", **_TAKES)
 
 
 def _check_verification(

@@ -27,7 +27,7 @@ def _kernel(
 ) -> list[Tensor]:
     fields = dict(locals())
     backend, outputs = backend_for(x.device), _allocate(x, weight, gate)
-    if not ENTRY.is_in(backend):
+    if not backend.has(ENTRY.name):
         return gradients.filled(outputs, gated_norm_gradients(**fields))
 
     fields |= gradients.fields_of(_INPUTS, fields, outputs)

@@ -3,11 +3,17 @@
 from torch import Tensor
 
 from ..runtime.library.backend import Backend
+from ..runtime.library.limits import HALVES, Takes
 from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 
-ENTRY = EntryPoint("pk_private_gated_norm", __file__)
+ENTRY = EntryPoint(
+    "pk_private_gated_norm",
+    __file__,
+    cuda=Takes(),
+    ascend=Takes(HALVES, normalised_width=range(7169)),
+)
 
 
 def _allocate(x: Tensor) -> Tensor:

@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
+from ..runtime.library.limits import HALVES, Takes
 from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.indices import check_ranges, on_device, visible
 from ..runtime.pytorch.registration import register
 from ..runtime.pytorch.replay import on_every_call
 
-ENTRY = EntryPoint("pk_sparse_attention", __file__)
+ENTRY = EntryPoint("pk_sparse_attention", __file__, cuda=Takes(HALVES, D=range(8, 513, 8)))
 
 
 def _check_indices(indices: Tensor | None, entries: int) -> None:

@@ -6,12 +6,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from ..runtime.library.limits import Takes
 from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from .reference import BLOCK
 
-ENTRY = EntryPoint("pk_transpose_quant", __file__)
+ENTRY = EntryPoint("pk_transpose_quant", __file__, "fused_transpose_split_quant", cuda=Takes())
 
 
 def padded(counts: Sequence[int]) -> list[int]:

@@ -10,11 +10,11 @@ import prefillkit
 from prefillkit import ops
 from prefillkit._vllm import policy as vllm_policy
 from prefillkit.models.versions import NEWEST_TESTED, OLDEST, check_transformers_version, series
-from prefillkit.ops.gated_delta import backward as delta_backward
 from prefillkit.ops.runtime.library.aclnn import custom_opp_path
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.plugins import installed_plugins
+from prefillkit.ops.runtime.pytorch.entry_point import entry_points
 
 #: A line of the report: whether all is well, its subject, and what was found.
 Finding = tuple[bool, str, str]
@@ -55,8 +55,12 @@ def _plugins() -> Iterator[Finding]:
         else:
             label = f"prefillkit-{plugin.variant} {plugin.version}"
             yield True, "plugin", f"{label} loads, ABI {backend.abi_version}"
-            if not delta_backward.ENTRY.is_in(backend):
-                yield True, "gradients", "plain torch, behind the native forward"
+            for operator, entry in entry_points().items():
+                if takes := entry.takes.get(kind := str(plugin.backend)):
+                    yield True, kind, f"{operator}: {entry.absence(backend) or takes}"
+                else:
+                    instead = "; it runs in plain torch" * operator.endswith("_backward")
+                    yield True, kind, f"{operator}: no kernel{instead}"
         # Known without loading, so also before CANN's environment is set.
         if package := custom_opp_path(plugin):
             yield True, "aclnn", f"put first in ASCEND_CUSTOM_OPP_PATH: {package}"

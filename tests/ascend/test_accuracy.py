@@ -1,5 +1,6 @@
 """On both routes: the shared accuracy cases, through the public functions and the real tiling."""
 
+import re
 import zlib
 
 import pytest
@@ -7,11 +8,11 @@ import torch
 
 from ci.emulators.ascend import EmulatedNpu
 from ci.gates.accuracy import judge
-from ci.gates.cases import Feature, all_cases
-from ci.gates.cases.conv1d_qkv import Conv
-from ci.gates.cases.gated_delta import Delta
-from ci.gates.cases.gated_norm import Norm
+from ci.gates.cases import all_cases
 from ci.gates.targets import Target
+from prefillkit.ops.conv1d_qkv.cases import Conv
+from prefillkit.ops.gated_delta.cases import Delta
+from prefillkit.ops.gated_norm.cases import Norm
 
 CPU = torch.device("cpu")
 #: One core, an odd few, and the two sizes that A2 and A3 come in.
@@ -20,7 +21,7 @@ AFFORDABLE = [case for case in all_cases() if not case.large]
 CHEAPEST_GRADIENTS = {
     case.operator: case
     for case in sorted(AFFORDABLE, key=lambda case: -case.cost)
-    if case.cost and not case.needs
+    if case.cost and case.is_for("ascend")
 }
 
 # Paths that only this backend has: wide tiles, and every way to reach a strided pool.
@@ -69,7 +70,7 @@ def run_on_both_routes(case, blocks, vectors_per_block=2):
 
 def shared_cases():
     for case in AFFORDABLE:
-        if not case.needs:
+        if case.is_for("ascend"):
             yield pytest.param(case, id=case.name, marks=[pytest.mark.nightly] * is_slow(case))
 
 
@@ -98,26 +99,11 @@ def test_a_launch_of_vector_cores_alone(spec):
     run_on_both_routes(spec.named("alone"), 3, vectors_per_block=1)
 
 
-@pytest.mark.parametrize(
-    ("feature", "reason"),
-    [
-        (Feature.FP32, "float32, expected bfloat16 or float16"),
-        (Feature.FP32_NORM, "float32, expected bfloat16 or float16"),
-        (Feature.ANY_HEAD_SIZE, "expected 128"),
-        (Feature.FP8, "have no FP8"),
-        (Feature.SPARSE_ATTENTION, "lacks the operator"),
-        (Feature.CPU_ONLY, "lacks the operator"),
-    ],
-)
-def test_each_operator_says_why_it_refuses(feature, reason):
-    cases = sorted(
-        (c for c in AFFORDABLE if c.needs == {feature} and c.cost), key=lambda c: -c.cost
-    )
-    cheapest = {case.operator: case for case in cases}
-    assert cheapest
-    for case in cheapest.values():
+def test_what_is_not_declared_is_refused_before_any_launch():
+    others = sorted((c for c in AFFORDABLE if not c.is_for("ascend")), key=lambda c: -c.cost)
+    for case in {(c.operator, *c.call.values()): c for c in others if c.cost}.values():
         npu = EmulatedNpu("model")
         before = npu.launches
         result = judge(case, case.prepare(), Target("model", npu, CPU))
         assert (result.status, npu.launches) == ("refused", before)
-        assert reason in result.detail
+        assert re.search("expected (bfloat16 or|128|at most)|no (FP8|ascend kernel)", result.detail)

@@ -10,11 +10,12 @@ import torch
 from ci.emulators.ascend import EmulatedNpu, build
 from ci.gates import ascend as gate
 from ci.gates.accuracy import judge
-from ci.gates.cases.conv1d_qkv import Conv
-from ci.gates.cases.gated_delta import Delta
-from ci.gates.cases.gated_norm import Norm
 from ci.gates.targets import Target
-from prefillkit.bench.workloads import Convolution, DeltaRule
+from prefillkit.ops.conv1d_qkv.cases import Conv
+from prefillkit.ops.conv1d_qkv.workloads import Convolution
+from prefillkit.ops.gated_delta.cases import Delta
+from prefillkit.ops.gated_delta.workloads import DeltaRule
+from prefillkit.ops.gated_norm.cases import Norm
 
 CPU = torch.device("cpu")
 CONV = Conv((150,), states="all").named("planted")

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from ci.emulators.ascend import EmulatedNpu
-from ci.gates.cases.gated_delta import Delta
 from prefillkit import ops
+from prefillkit.ops.gated_delta.cases import Delta
 from prefillkit.ops.runtime.library import ascend, plugins, selection
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ci.emulators.ascend import EmulatedNpu
-from ci.gates.cases.conv1d_qkv import Conv
-from ci.gates.cases.gated_delta import RAW_GATES, Delta
-from ci.gates.cases.gated_norm import Norm
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native
+from prefillkit.ops.conv1d_qkv.cases import Conv
+from prefillkit.ops.gated_delta.cases import RAW_GATES, Delta
 from prefillkit.ops.gated_norm import gated_norm
+from prefillkit.ops.gated_norm.cases import Norm
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 CPU = torch.device("cpu")

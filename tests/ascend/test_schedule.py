@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from ci.emulators.ascend import build
 from ci.gates import ascend as gate
-from prefillkit.bench.workloads import DeltaRule
+from prefillkit.ops.gated_delta.workloads import DeltaRule
 
 CHUNK, SLICES, BATONS_PER_BLOCK = 64, 2, 4
 #: The cube's products to prepare a chunk, and to take one slice of the state through it.

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ci.emulators.ascend import EmulatedNpu
-from ci.gates.cases.case import QWEN_HEADS, TP_SIZES
+from prefillkit.ops.runtime.gating.case import QWEN_HEADS, TP_SIZES
 
 UB_BYTES = 184 * 1024
 #: Vector passes over an element of Q or K, and of V.

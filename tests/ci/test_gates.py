@@ -13,10 +13,13 @@ import torch
 
 import prefillkit
 from ci.gates import accuracy, command, report, speed
-from ci.gates.floors import Floor, Floors
+from ci.gates.floors import Floor, Floors, FloorsFile
 from ci.gates.targets import Target, workloads_for
-from prefillkit.bench import shapes, workloads
-from prefillkit.bench.shapes import Use, shape
+from prefillkit.bench import shapes
+from prefillkit.bench.shapes import Use
+from prefillkit.ops.conv1d_qkv.workloads import Convolution
+from prefillkit.ops.gated_norm.workloads import Norm
+from prefillkit.ops.runtime.gating.uses import shape
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 
@@ -35,6 +38,7 @@ def plant(monkeypatch):
     def plant(fault):
         target = Target("cpu:portable", Faulty(fault), torch.device("cpu"))
         monkeypatch.setattr(command, "targets_named", lambda _: [target])
+        return target.backend
 
     return plant
 
@@ -68,8 +72,9 @@ def test_a_wrong_kernel_is_stopped(case, plant, tmp_path, capsys):
     assert report.read_report(tmp_path / "report.json")["passed"] is False
 
 
-def test_the_cpu_may_refuse_nothing(plant):
-    plant(lambda args: setattr(args, "flags", 8))
+@pytest.mark.parametrize(("backend", "flags"), [("cpu", 8), ("cuda", 8), ("ascend", 3)])
+def test_a_backend_must_take_just_what_is_declared(backend, flags, plant):
+    plant(lambda args: setattr(args, "flags", flags)).name = backend
     assert accuracy.main(["--only", "conv/fp32-to-fp32"]) == 1
 
 
@@ -122,7 +127,7 @@ def clock(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", read)
     for name in shapes.names_for(Use.TIMED):
         monkeypatch.setitem(shapes.SHAPES, name, replace(shapes.SHAPES[name], use=Use.GPU))
-    small = shape(Use.TIMED, workloads.Convolution, [9], 1, 1)
+    small = shape(Use.TIMED, Convolution, [9], 1, 1)
     monkeypatch.setitem(shapes.SHAPES, "conv/small", small)
     return now
 
@@ -174,7 +179,7 @@ def test_a_backend_is_timed_on_the_operators_that_it_has(backend, lacking):
 def test_floors_need_not_know_a_later_operator(
     version, entry, status, gated, clock, monkeypatch, tmp_path
 ):
-    monkeypatch.setitem(shapes.SHAPES, "norm/small", shape(Use.TIMED, workloads.Norm, 2, 8))
+    monkeypatch.setitem(shapes.SHAPES, "norm/small", shape(Use.TIMED, Norm, 2, 8))
     floors, path = tmp_path / "floors.toml", tmp_path / "report.json"
     floors.write_text(f'version = {version}\n["cpu:portable"]\nconv = 0.1\n{entry}')
     assert (
@@ -192,7 +197,7 @@ def test_plain_torch_is_timed_once_for_all_levels_and_attempts(clock, monkeypatc
     plain_calls, cpu = [], torch.device("cpu")
     slow = [Target("cpu:portable", Faulty(lambda _, s=s: wait(s)), cpu) for s in (0.99, 1.99)]
     monkeypatch.setattr(command, "targets_named", lambda _: slow)
-    monkeypatch.setattr(workloads.Convolution, "plain", lambda _: plain_calls.append(wait(7.99)))
+    monkeypatch.setattr(Convolution, "plain", lambda _: plain_calls.append(wait(7.99)))
     assert speed.main(["--report", str(tmp_path / "report.json")]) == 1
     results = report.read_report(tmp_path / "report.json")["results"]
     assert [result["speedup"] for result in results] == pytest.approx([8, 4])
@@ -210,15 +215,15 @@ def test_a_missing_floor_fails(clock, tmp_path, capsys):
 def test_a_targets_own_floor_comes_before_a_borrowed_one(tmp_path):
     path = tmp_path / "floors.toml"
     path.write_text('version = 1\n[a]\nconv = 0.1\ndelta = 0.2\n[b]\nsame_as = "a"\nconv = 0.5')
-    assert Floors(path).find("b", "conv/any") == Floor(0.5, "b")
-    assert Floors(path).find("b", "delta/any") == Floor(0.2, "a")
+    assert FloorsFile(path).find("b", "conv/any") == Floor(0.5, "b")
+    assert FloorsFile(path).find("b", "delta/any") == Floor(0.2, "a")
 
 
 @pytest.mark.parametrize("entry", ['quant = "5%"', "cnov = 0.5", 'same_as = "cpu"'])
 def test_a_slip_in_a_floor_that_is_not_used_is_a_warning(entry, tmp_path, capsys):
     path = tmp_path / "floors.toml"
     path.write_text(f"version = 1\n[a]\nconv = 0.1\n{entry}")
-    assert Floors(path).find("a", "conv/any") == Floor(0.1, "a")
+    assert FloorsFile(path).find("a", "conv/any") == Floor(0.1, "a")
     assert f"warning: {path}: a.{entry.split()[0]} is" in capsys.readouterr().err
 
 
@@ -240,7 +245,7 @@ BAD_ENTRIES = ("conv = 0", "conv = nan", 'conv = "5%"', "conv = true", "conv = 1
 def test_bad_floors_are_refused(text, tmp_path):
     (tmp_path / "floors.toml").write_text(text)
     with pytest.raises(report.GateError, match=r"floors\.toml"):
-        Floors(tmp_path / "floors.toml").find("cuda", "conv/any")
+        FloorsFile(tmp_path / "floors.toml").find("cuda", "conv/any")
 
 
 def test_every_level_has_its_floors_or_is_labelled():

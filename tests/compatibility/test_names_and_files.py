@@ -14,7 +14,7 @@ import torch
 
 import prefillkit
 from ci.environments import ROOT
-from ci.gates.floors import Floors
+from ci.gates.floors import FloorsFile
 from ci.gates.report import read_report
 from ci.publish import page
 from ci.toml import read_toml
@@ -107,7 +107,7 @@ def test_a_report_opens_and_is_drawn(left, gate):
 
 def test_floors_gate_as_they_did(previous, capsys):
     path = previous.source / "ci/gates/floors.toml"
-    floors, tables = Floors(path), read_toml(path)
+    floors, tables = FloorsFile(path), read_toml(path)
     assert tables.pop("version") and not capsys.readouterr().err
     for target, table in tables.items():
         expected = tables.get(table.get("same_as"), {}) | table

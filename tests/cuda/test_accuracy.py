@@ -7,13 +7,13 @@ import pytest
 
 from ci.emulators.cuda import A100, H100, L4, EmulatedGpu
 from ci.gates.accuracy import judge
-from ci.gates.cases import Feature, all_cases
+from ci.gates.cases import all_cases
 from ci.gates.cuda.cases import ATTENTION, NORMS, SPLIT, cuda_cases
 from ci.gates.cuda.machine_code import kernel_name
 from tests.cuda.support import kernels_run, outcome, target_of
 
 QUICK = [case for case in all_cases() if not case.large]
-CASES = [case for case in QUICK if Feature.CPU_ONLY not in case.needs] + cuda_cases()
+CASES = [case for case in QUICK if case.is_for("cuda")] + cuda_cases()
 
 
 @cache
@@ -39,26 +39,18 @@ def test_case(build, case):
     for chip in (H100, A100):
         gpu = EmulatedGpu(build, chip)
         result = judge(case, trial, target_of(gpu))
-        if result.status == "refused":
-            assert re.search("gated_delta|sparse_attention", case.operator) and not gpu.launches
-            reason = (
-                "expected bfloat16 or float16" if Feature.FP32 in case.needs else "multiples of 8"
-            )
-            assert reason in result.detail
-            assert "/cuda/" not in case.name
-        else:
-            assert result.status == "passed", f"sm_{chip.architecture}: {result.detail}"
+        assert result.status == "passed", f"sm_{chip.architecture}: {result.detail}"
         if (name := case.name.partition("/cuda/")[2]) in ATTENTION | NORMS:
             assert kernels_run(gpu)[-1] == name.partition("-")[0]
         if not kernels_that_differ(build).intersection(kernels_run(gpu)):
             break
 
 
-def test_an_operator_that_only_the_cpu_has_is_refused(gpu):
-    for case in {c.operator: c for c in QUICK if Feature.CPU_ONLY in c.needs}.values():
+def test_what_is_not_declared_is_refused_before_any_launch(gpu):
+    for case in {(c.operator, *c.call.values()): c for c in QUICK if not c.is_for("cuda")}.values():
         result = judge(case, case.prepare(), target_of(gpu))
         assert (result.status, gpu.launches) == ("refused", [])
-        assert case.operator in result.detail
+        assert re.search("expected bfloat16 or|multiples of 8|no cuda kernel", result.detail)
 
 
 def test_each_ptx_target_has_its_own_fp8_conversion(build):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ci.emulators.cuda import H100
-from ci.gates.cases.case import BF16, FP16, FP32
 from prefillkit.models import backends
+from prefillkit.ops.runtime.gating.case import BF16, FP16, FP32
 from prefillkit.ops.runtime.library import cuda, plugins, selection
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 

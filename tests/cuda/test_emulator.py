@@ -11,9 +11,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from ci.emulators.cuda import H100, EmulatedGpu, Mode
-from ci.gates.cases.conv1d_qkv import Conv
-from ci.gates.cases.gated_delta import Delta
-from ci.gates.cases.transpose_quant import Quant
+from prefillkit.ops.conv1d_qkv.cases import Conv
+from prefillkit.ops.gated_delta.cases import Delta
+from prefillkit.ops.transpose_quant.cases import Quant
 from tests.cuda.support import outcome, with_fault
 
 SPLIT = Delta((800,), heads=1, value_size=16)

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ci.emulators.cuda import H100, EmulatedGpu
-from ci.gates.cases.case import BF16, FP16, FP32
-from ci.gates.cases.gated_norm import Norm
 from prefillkit.ops.gated_norm import gated_norm
+from prefillkit.ops.gated_norm.cases import Norm
+from prefillkit.ops.runtime.gating.case import BF16, FP16, FP32
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from tests.cuda.support import outcome, with_fault
 

@@ -9,13 +9,15 @@ import pytest
 import torch
 
 from ci.emulators.cuda import H100, EmulatedGpu, Mode
-from ci.gates.cases.case import FP32
-from ci.gates.cases.transpose_quant import E8M0, Quant
 from ci.gates.cuda import speed
 from ci.gates.cuda.machine_code import read_machine_code
 from ci.gates.cuda.traffic import BUDGETS, Budget, measure_traffic
 from prefillkit import ops
-from prefillkit.bench.workloads import DeltaRule, Norm, Quantisation
+from prefillkit.ops.gated_delta.workloads import DeltaRule
+from prefillkit.ops.gated_norm.workloads import Norm
+from prefillkit.ops.runtime.gating.case import FP32
+from prefillkit.ops.transpose_quant.cases import E8M0, Quant
+from prefillkit.ops.transpose_quant.workloads import Quantisation
 from tests.cuda.support import with_fault
 
 CPU = torch.device("cpu")

@@ -11,12 +11,15 @@ import torch
 
 from ci.emulators.cuda import H100, EmulatedGpu, Mode
 from ci.gates import targets
-from ci.gates.cases.gated_norm import Norm as NormCase
 from ci.gates.cuda.machine_code import INTENTS
 from ci.gpu import clock, graphs, model, on_gpu, peers, timings
 from prefillkit import ops
-from prefillkit.bench.workloads import Convolution, DeltaRule, Norm, Quantisation
+from prefillkit.ops.conv1d_qkv.workloads import Convolution
+from prefillkit.ops.gated_delta.workloads import DeltaRule
+from prefillkit.ops.gated_norm.cases import Norm as NormCase
+from prefillkit.ops.gated_norm.workloads import Norm
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
+from prefillkit.ops.transpose_quant.workloads import Quantisation
 from tests.cuda.support import kernels_run, target_of, with_fault
 
 CPU = torch.device("cpu")

@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from ci.emulators.cuda import H100, EmulatedGpu
-from ci.gates.cases.conv1d_qkv import Conv
-from ci.gates.cases.gated_delta import Delta
-from ci.gates.cases.gated_norm import Norm
-from ci.gates.cases.sparse_attention import Attention
-from ci.gates.cases.transpose_quant import Quant
+from prefillkit.ops.conv1d_qkv.cases import Conv
+from prefillkit.ops.gated_delta.cases import Delta
+from prefillkit.ops.gated_norm.cases import Norm
 from prefillkit.ops.runtime.library import cuda, plugins
 from prefillkit.ops.runtime.library.abi import Status
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.sparse_attention.cases import Attention
+from prefillkit.ops.transpose_quant.cases import Quant
 from tests.cuda.support import kernels_run, outcome
 
 OPERATORS = {

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ci.emulators.cuda import H100, EmulatedGpu, Mode
-from ci.gates.cases.case import FP32
-from ci.gates.cases.conv1d_qkv import Conv
-from ci.gates.cases.gated_delta import Delta
-from ci.gates.cases.sparse_attention import Attention
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native
+from prefillkit.ops.conv1d_qkv.cases import Conv
+from prefillkit.ops.gated_delta.cases import Delta
+from prefillkit.ops.runtime.gating.case import FP32
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
+from prefillkit.ops.sparse_attention.cases import Attention
 from tests.cuda.support import kernels_run, outcome
 
 few_examples = settings(max_examples=25)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ci.emulators.cuda import H100
-from ci.gates.cases.case import BF16, FP32
+from prefillkit.ops.runtime.gating.case import BF16, FP32
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 transformers = pytest.importorskip("transformers")

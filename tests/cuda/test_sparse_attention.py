@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from ci.emulators.cuda import H100, L4, EmulatedGpu
-from ci.gates.cases.case import FP16, FP32, placed
-from ci.gates.cases.sparse_attention import Attention
 from prefillkit import ops
+from prefillkit.ops.runtime.gating.case import FP16, FP32, placed
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
+from prefillkit.ops.sparse_attention.cases import Attention
 from tests.cuda.support import kernels_run, outcome, with_fault
 
 SMALL = Attention(3, 5, 24, hides=True)

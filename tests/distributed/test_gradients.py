@@ -11,7 +11,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from ci.gates.cases.gradients import TOLERANCE, recurrence
 from prefillkit.distributed import (
     cp_causal_conv1d_qkv,
     cp_chunk_gated_delta_rule,
@@ -20,6 +19,8 @@ from prefillkit.distributed import (
     split_rule,
 )
 from prefillkit.ops import reference
+from prefillkit.ops.gated_delta.gradient_cases import recurrence
+from prefillkit.ops.runtime.gating.gradients import TOLERANCE
 from tests.distributed.cases import combinations
 from tests.distributed.test_gated_delta import DIMS, bounds, plan_for
 

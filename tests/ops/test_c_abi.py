@@ -9,23 +9,12 @@ import pytest
 import torch
 
 from prefillkit import ops
-from prefillkit.ops.conv1d_qkv import backward as conv_backward
 from prefillkit.ops.conv1d_qkv import native as conv
-from prefillkit.ops.gated_delta import backward as delta_backward
-from prefillkit.ops.gated_delta import native as delta
-from prefillkit.ops.gated_norm import backward as norm_backward
-from prefillkit.ops.gated_norm import native as norm
-from prefillkit.ops.hyper_connection import native as hyper
-from prefillkit.ops.index_topk import native as topk
-from prefillkit.ops.norm_rope import native as rope
-from prefillkit.ops.packed_linear import native as packed
 from prefillkit.ops.runtime.library import abi
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
-from prefillkit.ops.softmax_pool import native as pool
-from prefillkit.ops.sparse_attention import native as sparse
+from prefillkit.ops.runtime.pytorch.entry_point import entry_points
 from prefillkit.ops.transpose_quant import native as quant
-from prefillkit.ops.widening_linear import native as linear
 from tests.ops.inputs import (
     attention_call,
     chunk_call,
@@ -40,11 +29,8 @@ from tests.ops.inputs import (
 CONV, CHUNK, UPDATE = ops.causal_conv1d_qkv, ops.chunk_gated_delta_rule, ops.gated_delta_rule_update
 INCLUDE = Path(ops.__file__).parent
 HEADERS = sorted(INCLUDE.glob("*/*abi.h"))
-ENTRIES = (conv.ENTRY, delta.CHUNK, norm.ENTRY, quant.ENTRY, sparse.ENTRY, topk.ENTRY, linear.ENTRY)
-ENTRIES += (hyper.COLLAPSE, hyper.EXPAND, rope.ENTRY, packed.ENTRY, pool.ENTRY)
-ENTRIES += (conv_backward.ENTRY, delta_backward.ENTRY, norm_backward.ENTRY)
 STRUCTS = {"pk_tensor": abi.TensorView, "pk_context": abi.Context}
-STRUCTS |= {entry.struct.__name__: entry.struct for entry in ENTRIES}
+STRUCTS |= {entry.struct.__name__: entry.struct for entry in entry_points().values()}
 C_TYPES = {ctypes.c_int64: "int64_t", ctypes.c_double: "double", abi.TensorView: "pk_tensor"}
 
 

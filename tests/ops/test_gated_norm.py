@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from ci.gates.cases.gated_norm import Norm
 from prefillkit.ops.gated_norm import gated_norm, native
+from prefillkit.ops.gated_norm.cases import Norm
 
 
 def test_mismatched_tensors_are_refused():

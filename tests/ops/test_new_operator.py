@@ -6,31 +6,36 @@ import subprocess
 import sys
 from pathlib import Path
 
-from prefillkit.ops.runtime.library.cpu import CpuBackend
-
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
-import pytest, torch
-from prefillkit.ops.runtime.library.cpu import CpuBackend
-from prefillkit.ops.runtime.library.selection import route_cpu_tensors
-from prefillkit.ops.scale import reference, scale
+import itertools, json, time
+from ci.gates import accuracy, speed
+from prefillkit import cli
+from prefillkit.bench import shapes
+from prefillkit.ops.scale import native, workloads
 
-for level in CpuBackend().isas():
-    with route_cpu_tensors(CpuBackend(level)):
-        for x in torch.randn(3, 70001).bfloat16():
-            assert torch.equal(scale(x, 3.0), reference.scale(x, 3.0))
-assert scale(x.to("meta"), 3.0).shape == x.shape
+def gates():
+    return [gate.main(["--only", "scale/*"]) for gate in (accuracy, speed)]
 
-with route_cpu_tensors(CpuBackend(path=EARLIER)), pytest.raises(ValueError, match="lacks .* scale"):
-    scale(x, 3.0)
+# Each reading is a tick later, so nothing is timed.
+time.perf_counter = (ticks := itertools.count()).__next__
+assert gates() == [0, 0]
+shapes.SHAPES = {name: shapes.SHAPES[name] for name in workloads.SHAPES}
+assert cli.main(["bench", "--json", "bench.json"]) == 0
+assert [r["workload"] for r in json.load(open("bench.json"))["results"]] == ["scale/4K"]
+
+right = native.scale
+native.scale = lambda x, factor: [next(ticks) for _ in range(9)] and right(x, factor + 1)
+assert gates() == [1, 1]
 """
 
 
-def test_one_new_folder_is_built_and_called(tmp_path):
+def test_one_new_folder_is_built_gated_and_benchmarked(tmp_path):
     package = tmp_path / "prefillkit"
     shutil.copytree(ROOT / "src/prefillkit", package)
     for folder in ("ops", "models"):
         shutil.copytree(ROOT / folder, package / folder)
+    (tmp_path / "ci").symlink_to(ROOT / "ci")
     shutil.copy(ROOT / "CMakeLists.txt", package)
     shutil.copytree(Path(__file__).with_name("new_operator"), package / "ops", dirs_exist_ok=True)
 
@@ -40,6 +45,6 @@ def test_one_new_folder_is_built_and_called(tmp_path):
         [*cmake, "-S", package, "-B", tree, "-GNinja", "-DCMAKE_CXX_FLAGS_RELEASE=-O0"],
         [*cmake, "--build", tree],
         [*cmake, "--install", tree, "--prefix", tmp_path],
-        [sys.executable, "-c", f"EARLIER = {str(CpuBackend().path)!r}{PROGRAM}"],
+        [sys.executable, "-c", PROGRAM],
     ):
         subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)

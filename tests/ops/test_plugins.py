@@ -1,20 +1,19 @@
 """Finding a device's plugin, with the CPU library standing in for its kernels."""
 
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from prefillkit import ops
 from prefillkit.doctor import doctor
-from prefillkit.ops.gated_delta import backward
 from prefillkit.ops.runtime.library import plugins
-from prefillkit.ops.runtime.library.abi import Context
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import load_backend, route_cpu_tensors
-from tests.ops.inputs import conv_call
+from prefillkit.ops.runtime.pytorch.entry_point import entry_points
+from tests.ops.inputs import conv_call, topk_call
 
 
 @pytest.fixture
@@ -56,8 +55,13 @@ def test_a_plugin_serves_the_operators_that_it_has(install):
     with route_cpu_tensors(backend):
         ops.causal_conv1d_qkv(**conv_call())
     assert backend.calls == 1
-    with pytest.raises(ValueError, match=r"lacks the operator later.* -U prefillkit-cu13"):
-        backend.run("pk_later", Context(), torch.device("cpu"))
+    backend.name = "cuda"
+    backend.library.pk_conv1d_qkv_workspace = backend.library.pk_index_topk_workspace = None
+    with route_cpu_tensors(backend):
+        with pytest.raises(ValueError, match=r"lacks .* causal_conv1d_qkv.* -U prefillkit-cu13"):
+            ops.causal_conv1d_qkv(**conv_call())
+        with pytest.raises(ValueError, match=r"index_topk has no cuda kernel; it runs on cpu$"):
+            ops.index_topk(**topk_call())
 
 
 def test_a_plugin_from_before_abi_3_is_refused(install):
@@ -72,11 +76,22 @@ def test_a_damaged_plugin_is_named(install):
         plugins.find_plugin("cu13").load(Backend)
 
 
-def test_doctor_says_when_a_plugin_lacks_the_backward_kernels(install, monkeypatch, capsys):
+def test_doctor_says_what_a_plugin_takes(install, monkeypatch, capsys):
     install("cu13")
-    assert doctor() and "gradients" not in capsys.readouterr().out
-    monkeypatch.setattr(backward.ENTRY, "name", "pk_later")
-    assert doctor() and "gradients    plain torch, behind the native" in capsys.readouterr().out
+    monkeypatch.setattr(Backend, "has", lambda _, entry: "quant" not in entry)
+    assert doctor()
+    printed = capsys.readouterr().out
+    assert "sparse_attention: dtype is bfloat16 or float16; D is at most 512" in printed
+    assert "split_quant: this plugin lacks" in printed and "index_topk: no kernel" in printed
+    assert "causal_conv1d_qkv_backward: no kernel; it runs in plain torch" in printed
+
+
+def test_the_manual_says_what_is_declared():
+    manual = (Path(__file__).parents[2] / "docs/operators.md").read_text()
+    for name, entry in entry_points().items():
+        cells = (str(entry.takes.get(backend, "no kernel")) for backend in ("cuda", "ascend"))
+        row = f"| `{name}` | {' | '.join(cells)} |"
+        assert row in manual or (len(entry.takes) == 1 and name not in ops.__all__)
 
 
 def test_doctor_prints_the_custom_opp_path_of_a_plugin_that_does_not_load(install, capsys):

@@ -38,6 +38,9 @@ class SimulatedNpu(Backend):
         self.abi_version, self._tensors, workspace, stream = relay.recv()
         self._context = Context(ctypes.sizeof(Context), workspace, WORKSPACE_BYTES, stream)
 
+    def has(self, entry: str) -> bool:
+        return not entry.endswith("_backward")
+
     def run(self, entry: str, args: ctypes.Structure, device: torch.device) -> None:
         with mmap.mmap(-1, TENSOR_BYTES) as memory:
             transfer = Transfer(memory, self._tensors)

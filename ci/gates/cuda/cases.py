@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+from prefillkit.ops.conv1d_qkv.cases import Conv
+from prefillkit.ops.gated_delta.cases import Delta
+from prefillkit.ops.gated_norm.cases import Norm
+from prefillkit.ops.runtime.gating.case import BF16, FP16, FP32
+from prefillkit.ops.sparse_attention.cases import Attention
+from prefillkit.ops.transpose_quant.cases import Quant
+
 from ..cases import Case
-from ..cases.case import BF16, FP16, FP32
-from ..cases.conv1d_qkv import Conv
-from ..cases.gated_delta import Delta
-from ..cases.gated_norm import Norm
-from ..cases.sparse_attention import Attention
-from ..cases.transpose_quant import Quant
 
 _LONG = Delta((900, 0, 33, 700), heads=1)
 #: So few heads that the sequences are cut into segments.

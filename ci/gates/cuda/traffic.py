@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ci.emulators.cuda import H100, EmulatedGpu
-from prefillkit.bench.workloads import Workload
+from prefillkit.ops.runtime.gating.workload import Workload
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 _SECTOR_BYTES = 32

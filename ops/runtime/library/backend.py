@@ -34,6 +34,9 @@ class Backend:
         #: The plugin's project, such as "prefillkit-cu13", if the library came from one.
         self.project: str | None = None
 
+    def has(self, entry: str) -> bool:
+        return getattr(self.library, entry + "_workspace", None) is not None
+
     def context(self, device: torch.device) -> Context:
         """The context of a call on `device`, without a workspace."""
         return Context(ctypes.sizeof(Context))
@@ -48,8 +51,7 @@ class Backend:
 
     def workspace_bytes(self, entry: str, args: ctypes.Structure, context: Context) -> int:
         size = ctypes.c_int64()
-        if (query := getattr(self.library, entry + "_workspace", None)) is None:
-            raise ValueError(self._lacks(entry))
+        query = getattr(self.library, entry + "_workspace")
         if status := query(byref(args), byref(context), byref(size)):
             self.check(status)
         return size.value
@@ -68,11 +70,6 @@ class Backend:
         if status := getattr(self.library, entry)(byref(args), byref(context)):
             self.check(status)
         self.calls += 1
-
-    def _lacks(self, entry: str) -> str:
-        name = entry.removeprefix("pk_").removeprefix("private_")
-        command = f": pip install -U {self.project}" if self.project else ""
-        return f"{self.name} backend: this plugin lacks the operator {name}; upgrade it{command}"
 
     def check(self, status: int) -> None:
         if status:

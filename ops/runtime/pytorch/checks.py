@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ..library.limits import FLOATS as FLOATS
 from .replay import note_constant
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 #: For small arguments, which `narrowed` converts if it must.
 ANY_FLOATS = (*FLOATS, torch.float64, torch.float8_e4m3fn, torch.float8_e5m2)
 #: The host reads the entries of an index argument, and an expanded tensor can have any number.

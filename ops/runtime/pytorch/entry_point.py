@@ -1,32 +1,56 @@
-"""Calling one of an operator's C entry points."""
+"""One of an operator's C entry points: which backends have it, what they take, and calling it."""
 
 import ctypes
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import of_each_operator
 from ..library.abi import FLAGS_SINCE, TensorView, argument_struct, describe
 from ..library.backend import Backend
+from ..library.limits import Takes
 from . import replay
+
+_declared: dict[str, "EntryPoint"] = {}
 
 
 class EntryPoint:
-    """The entry point `name`, from the abi.h that lies beside the file `module`."""
+    """The entry point `name`, from the abi.h that lies beside the file `module`.
 
-    def __init__(self, name: str, module: str) -> None:
-        self.name = name
+    `operator` is the function that calls it, if that has another name. The CPU takes every call,
+    and `accelerators` are the other backends that have a kernel.
+    """
+
+    def __init__(self, name: str, module: str, operator: str = "", **accelerators: Takes) -> None:
+        self.name, self.takes = name, {"cpu": Takes(), **accelerators}
+        self.operator = operator or name.removeprefix("pk_").removeprefix("private_")
+        _declared[self.operator] = self
         self.struct = argument_struct(Path(module).with_name("abi.h"), name)
         self._fields: dict[str, tuple[Any, int]] = {
             field: (kind, getattr(self.struct, field).offset)
             for field, kind, *_ in self.struct._fields_
         }
 
-    def is_in(self, backend: Backend) -> bool:
-        return hasattr(backend.library, self.name)
+    def refusal(self, backend: str, **call: object) -> str | None:
+        """Why the backend of this name refuses a call with this dtype and these sizes, if so."""
+        if backend not in self.takes:
+            return f"{self.operator} has no {backend} kernel; it runs on {' and '.join(self.takes)}"
+        return self.takes[backend].refusal(**call)
+
+    def absence(self, backend: Backend) -> str | None:
+        """Why this library lacks the entry point, if it does."""
+        if backend.has(self.name):
+            return None
+        command = f": pip install -U {backend.project}" if backend.project else ""
+        outdated = f"this plugin lacks the operator {self.operator}; upgrade it{command}"
+        return self.refusal(backend.name) or outdated
 
     def __call__(self, backend: Backend, device: torch.device, **fields: Any) -> None:
         """Run it with these fields of its struct. One that is None or left out is zero."""
+        if reason := self.absence(backend):
+            raise ValueError(f"{backend.name} backend: {reason}")
         args = self.struct(ctypes.sizeof(self.struct))
         for field, value in fields.items():
             kind, offset = self._fields[field]
@@ -42,3 +66,10 @@ class EntryPoint:
                     setattr(args, f"{field}_is_set", True)
         backend.run(self.name, args, device)
         replay.note_launch(backend, device, self.name, args, fields)
+
+
+@cache
+def entry_points() -> dict[str, EntryPoint]:
+    """Those of every folder, by operator."""
+    of_each_operator("native")
+    return dict(sorted(_declared.items()))

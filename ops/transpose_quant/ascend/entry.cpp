@@ -1,5 +1,4 @@
-// The quantisation's entry points on Ascend. They refuse every call, and say why: without them,
-// users would be told to upgrade, which cannot help.
+// The quantisation's entry points on Ascend. They refuse every call, and say why.
 #include "../../runtime/entry.h"
 #include "../abi.h"
 

@@ -5,8 +5,9 @@ from functools import partial
 
 import torch
 
+from prefillkit.ops.runtime.gating.workload import Workload
+
 from .timing import Call, time_in_turns
-from .workloads import Workload
 
 
 @dataclass(frozen=True)

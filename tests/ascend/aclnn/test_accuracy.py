@@ -9,13 +9,13 @@ import torch
 from ci.emulators.aclnn.signatures import CONV, DELTA, ConvArguments, DeltaArguments
 from ci.gates.accuracy import judge
 from ci.gates.cases import all_cases
-from ci.gates.cases.case import BF16, DTYPE_NAMES, FP16, require_same
-from ci.gates.cases.conv1d_qkv import Conv, _share_of_tolerance
-from ci.gates.cases.gated_delta import Delta
 from ci.gates.targets import Target
 from prefillkit import ops
+from prefillkit.ops.conv1d_qkv.cases import Conv, _share_of_tolerance
+from prefillkit.ops.gated_delta.cases import Delta
+from prefillkit.ops.runtime.gating.case import BF16, DTYPE_NAMES, FP16, require_same
 
-SERVED = [case for case in all_cases() if not case.needs]
+SERVED = [case for case in all_cases() if case.is_for("ascend")]
 MATRIX = [case for case in SERVED if case.name.startswith(("conv/matrix/", "conv/large/"))]
 #: xllm-ops' signature cannot say these, or its checks refuse them.
 NOT_IN_ACLNN = {

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from prefillkit.ops.gated_norm import gated_norm, reference
-
-from . import case
-from .case import BF16, DTYPE_NAMES, Case, Feature, Trial, placed
+from ..runtime.gating import case
+from ..runtime.gating.case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
+from ..runtime.gating.gradients import gradient_case, gradient_trial
+from . import gated_norm, reference
 
 #: The error of the exponential's polynomial.
 _POLYNOMIAL = 4e-6
@@ -36,8 +38,8 @@ class Norm:
 
     def named(self, name: str, *, large: bool = False) -> Case:
         cost = torch.Size(self.shape).numel()
-        needs = frozenset({Feature.FP32_NORM} if self.dtype == torch.float32 else ())
-        return Case(f"norm/{name}", "gated_norm", cost, needs, self.build, large)
+        call = {"dtype": self.dtype, "normalised_width": self.shape[-1] * self.normalises}
+        return Case(f"norm/{name}", "gated_norm", cost, self.build, large, call)
 
     def draw(self) -> tuple[Tensor, Tensor, Tensor]:
         x, gate = (3 * torch.randn(2, *self.shape)).to(self.dtype)
@@ -75,6 +77,33 @@ class Norm:
         return trial
 
 
+def _gradients(norm: Norm) -> Trial:
+    x, weight, gate = norm.draw()
+    arguments = {
+        "x": x,
+        "weight": weight if norm.normalises else None,
+        "gate": gate if norm.gates else None,
+        "eps": norm.eps,
+        "weight_offset": norm.weight_offset,
+    }
+    layouts = {"x": lambda t, device: placed(t, device, norm.layout)}
+    return gradient_trial(
+        gated_norm, reference.gated_norm, arguments, [torch.randn_like(x)], layouts
+    )
+
+
+def _gradient_cases() -> Iterator[Case]:
+    norms = {layout: Norm(layout=layout) for layout in ("sliced", "unaligned")}
+    norms["faint"] = Norm(dtype=FP32, values="faint")
+    for (dtype, name), shape in product(DTYPE_NAMES.items(), ((2, 3, 33), (701, 128), (9, 5120))):
+        size = f"{name}-{'x'.join(map(str, shape))}"
+        norms[f"gated-{size}"] = Norm(shape, dtype, weight_offset=0.0)
+        norms[f"rms-{size}"] = Norm(shape, dtype, gates=False, weight_dtype=FP32, eps=2.0)
+        norms[f"mlp-{size}"] = Norm(shape, dtype, normalises=False)
+    for name, norm in norms.items():
+        yield gradient_case(norm.named(name), partial(_gradients, norm))
+
+
 def cases() -> Iterator[Case]:
     for dtype, name in DTYPE_NAMES.items():
         for shape in ((1,), (3, 31), (2, 3, 33), (701, 128), (5, 5120)):
@@ -92,3 +121,4 @@ def cases() -> Iterator[Case]:
     yield Norm((2048, 24, 128), weight_offset=0.0).named("large/27B-tp2-gated", large=True)
     yield Norm((2048, 5120), gates=False).named("large/27B", large=True)
     yield Norm((512, 17408), normalises=False).named("large/27B-mlp", large=True)
+    yield from _gradient_cases()

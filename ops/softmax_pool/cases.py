@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from prefillkit.ops.softmax_pool import reference, softmax_pool
-
-from .case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
-from .summed import SUM, cpu_case, error, widened
+from ..runtime.gating.case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
+from ..runtime.gating.summed import SUM, error, widened
+from . import reference, softmax_pool
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Pool:
 
     def named(self, name: str, *, large: bool = False) -> Case:
         cost = self.groups * self.rate * self.width
-        return cpu_case(f"pool/{name}", "softmax_pool", cost, self.build, large)
+        return Case(f"pool/{name}", "softmax_pool", cost, self.build, large)
 
     def build(self) -> Trial:
         parts = 1 + self.overlaps

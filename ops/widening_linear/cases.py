@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from prefillkit.ops.widening_linear import reference, widening_linear
-
-from .case import BF16, DTYPE_NAMES, Case, Trial, placed
-from .summed import SUM, cpu_case, error
+from ..runtime.gating.case import BF16, DTYPE_NAMES, Case, Trial, placed
+from ..runtime.gating.summed import SUM, error
+from . import reference, widening_linear
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Linear:
 
     def named(self, name: str, *, large: bool = False) -> Case:
         cost = self.inputs * self.outputs
-        return cpu_case(f"linear/{name}", "widening_linear", cost, self.build, large)
+        return Case(f"linear/{name}", "widening_linear", cost, self.build, large)
 
     def build(self) -> Trial:
         x, weight = (

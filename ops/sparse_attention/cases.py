@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefillkit import ops
-
-from . import case
-from .case import BF16, DTYPE_NAMES, FP16, FP32, Case, Feature, Mismatch, Trial, placed
+from ..runtime.gating import case
+from ..runtime.gating.case import BF16, DTYPE_NAMES, FP16, FP32, Case, Mismatch, Trial, placed
+from . import reference, sparse_attention
 
 _TOLERANCES = {BF16: 6e-3, FP16: 1e-3, FP32: 1e-5}
 #: Past this, the rounding of a logit in fp32 shows, and the tolerance grows with the largest.
@@ -39,11 +38,8 @@ class Attention:
 
     def named(self, name: str, *, large: bool = False) -> Case:
         cost = self.queries * self.heads * self.size
-        needs = case.features(self.dtype, self.size) | {Feature.SPARSE_ATTENTION}
-        # Whichever backend has the operator must take these sizes.
-        if self.size % 8 == 0:
-            needs -= {Feature.ANY_HEAD_SIZE}
-        return Case(f"sparse/{name}", "sparse_attention", cost, needs, self.build, large)
+        call = {"dtype": self.dtype, "D": self.size}
+        return Case(f"sparse/{name}", "sparse_attention", cost, self.build, large, call)
 
     def draw(self) -> dict[str, Any]:
         """A call in which query 1 sees nothing, and every row that no query sees is NaN."""
@@ -83,7 +79,7 @@ class Attention:
     def build(self) -> Trial:
         call = self.draw()
         wide: dict[str, Any] = {name: call[name].double() for name in _ROWS if name in call}
-        exact = ops.reference.sparse_attention(**call | wide)
+        exact = reference.sparse_attention(**call | wide)
         rows = torch.cat([t for name, t in wide.items() if name != "q"]).nan_to_num()
         logits = (wide["q"][:64] @ rows.T).abs() * (self.scale or self.size**-0.5)
         largest = case.worst(logits)
@@ -93,7 +89,7 @@ class Attention:
             laid_out: dict[str, Any] = {
                 name: placed(call[name], device, self.layout) for name in wide
             }
-            out = ops.sparse_attention(**case.on_device(call, device) | laid_out).cpu()
+            out = sparse_attention(**case.on_device(call, device) | laid_out).cpu()
             case.require_like("out", out, exact.shape, self.dtype)
             if out[~exact.any(2)].any():
                 raise Mismatch("a head that sees nothing has an output that is not zero")

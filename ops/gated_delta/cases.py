@@ -10,10 +10,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize
 
-from prefillkit import ops
-
-from . import case
-from .case import BF16, DTYPE_NAMES, FP16, FP32, QWEN_HEADS, Case, Mismatch, Trial, placed
+from .. import gated_delta
+from ..runtime.gating import case
+from ..runtime.gating.case import (
+    BF16,
+    DTYPE_NAMES,
+    FP16,
+    FP32,
+    QWEN_HEADS,
+    Case,
+    Mismatch,
+    Trial,
+    placed,
+)
+from . import reference
 
 _ORDINARY = {BF16: 6e-3, FP16: 1e-3, FP32: 1e-5}
 _HARD = {BF16: 4e-2, FP16: 5e-3, FP32: 2e-4}
@@ -67,9 +77,9 @@ class Delta:
             f"{'update' if update else 'chunk'}/{name}",
             "gated_delta_rule_update" if update else "chunk_gated_delta_rule",
             sum(self.lengths) * self.heads * self.value_size,
-            case.features(self.dtype, self.key_size, self.value_size),
             self.build,
             large,
+            {"dtype": self.dtype, "K": self.key_size, "V": self.value_size},
         )
 
     def draw_tokens(self) -> list[Tensor]:
@@ -152,7 +162,7 @@ class Delta:
     def build(self) -> Trial:
         tokens, (before, options) = self.draw_tokens(), self.draw_states()
         exact_out, exact_states = self.call(
-            ops.reference, [t.double() for t in tokens], before.double(), options
+            reference, [t.double() for t in tokens], before.double(), options
         )
         untouched = (exact_states.nan_to_num() == before.nan_to_num()).flatten(1).all(1)
 
@@ -160,7 +170,7 @@ class Delta:
             given = case.on_device(options, device)
             inputs = [placed(t, device, self.layout, axis=1) for t in tokens]
             start = placed(before, device, self.state_layout)
-            out, states = (t.cpu() for t in self.call(ops, inputs, start, given))
+            out, states = (t.cpu() for t in self.call(gated_delta, inputs, start, given))
             case.require_like("o", out, exact_out.shape, self.dtype)
             if not self.pooled:
                 case.require_like("final_state", states, before.shape, self.state_dtype)

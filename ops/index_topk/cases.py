@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefillkit import ops
-from prefillkit.ops.index_topk.reference import scores_of
-
-from . import case
-from .case import BF16, DTYPE_NAMES, FP32, Case, Feature, Mismatch, Trial, placed
+from ..runtime.gating import case
+from ..runtime.gating.case import BF16, DTYPE_NAMES, FP32, Case, Mismatch, Trial, placed
+from . import index_topk, reference
+from .reference import scores_of
 
 #: A near tie, as a share of the largest sum of magnitudes in the query's range.
 _BAND = 2**-18
@@ -30,8 +29,8 @@ class Topk:
     layout: str = "dense"
 
     def named(self, name: str, *, large: bool = False) -> Case:
-        cost, needs = self.queries * self.keys * self.heads, frozenset({Feature.CPU_ONLY})
-        return Case(f"topk/{name}", "index_topk", cost, needs, self.build, large)
+        cost = self.queries * self.keys * self.heads
+        return Case(f"topk/{name}", "index_topk", cost, self.build, large)
 
     def draw(self) -> dict[str, Any]:
         q, keys = (
@@ -57,13 +56,13 @@ class Topk:
     def build(self) -> Trial:
         call = self.draw()
         wide: dict[str, Any] = {name: call[name].double() for name in ("q", "keys")}
-        exact = ops.reference.index_topk(**call | wide)
+        exact = reference.index_topk(**call | wide)
 
         def trial(device: torch.device) -> float:
             laid_out: dict[str, Any] = {
                 name: placed(call[name], device, self.layout) for name in wide
             }
-            out = ops.index_topk(**case.on_device(call, device) | laid_out).cpu()
+            out = index_topk(**case.on_device(call, device) | laid_out).cpu()
             case.require_like("out", out, exact.shape, torch.int32)
             if self.values == "integers":
                 case.require_same("out", out, exact)

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefillkit import ops
-
-from . import case
-from .case import BF16, FP32, Case, Feature, Trial, placed
+from ..runtime.gating import case
+from ..runtime.gating.case import BF16, FP32, Case, Trial, placed
+from . import fused_transpose_split_quant, reference
 
 _BLOCK = 128
 _FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -85,8 +84,8 @@ class Quant:
 
     def named(self, name: str, *, large: bool = False) -> Case:
         rows = sum(count + -count % _BLOCK for count in self.counts)
-        cost, needs = rows * self.columns, frozenset({Feature.FP8})
-        return Case(f"quant/{name}", "fused_transpose_split_quant", cost, needs, self.build, large)
+        cost = rows * self.columns
+        return Case(f"quant/{name}", "fused_transpose_split_quant", cost, self.build, large)
 
     def draw(self) -> Tensor:
         shape = (sum(self.counts), self.columns)
@@ -133,7 +132,7 @@ class Quant:
             "pow_2_scales": self.pow_2_scales,
             "pad": self.pad,
         }
-        expected = ops.reference.fused_transpose_split_quant(**options | inputs)
+        expected = reference.fused_transpose_split_quant(**options | inputs)
 
         def trial(device: torch.device) -> float:
             out = None
@@ -143,7 +142,7 @@ class Quant:
                 )
                 out = outs, scales
             copies: dict[str, Any] = {n: placed(t, device, self.layout) for n, t in inputs.items()}
-            results = ops.fused_transpose_split_quant(**options | copies, out=out)
+            results = fused_transpose_split_quant(**options | copies, out=out)
             for name, actuals, exacts in zip(
                 ("outs", "scales"), out or results, expected, strict=True
             ):

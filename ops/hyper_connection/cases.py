@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prefillkit.ops.hyper_connection import hyper_collapse, hyper_expand, reference
-
-from .case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
-from .summed import SUM, cpu_case, error, widened
+from ..runtime.gating.case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
+from ..runtime.gating.summed import SUM, error, widened
+from . import hyper_collapse, hyper_expand, reference
 
 #: What a gate may be off by, for logits of about unit size. Gates are at most 2.
 _GATE = 4e-6
@@ -29,8 +28,8 @@ class Hyper:
 
     def named(self, name: str, *, large: bool = False) -> Iterator[Case]:
         cost = torch.Size(self.shape).numel()
-        yield cpu_case(f"collapse/{name}", "hyper_collapse", cost, self.collapse, large)
-        yield cpu_case(f"expand/{name}", "hyper_expand", cost, self.expand, large)
+        yield Case(f"collapse/{name}", "hyper_collapse", cost, self.collapse, large)
+        yield Case(f"expand/{name}", "hyper_expand", cost, self.expand, large)
 
     def streams(self) -> Tensor:
         return (torch.randn(self.shape) * self.spread).to(self.dtype)

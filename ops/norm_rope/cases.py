@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from prefillkit.ops.norm_rope import norm_rope, reference
-
-from .case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
-from .summed import SUM, cpu_case, error, widened
+from ..runtime.gating.case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
+from ..runtime.gating.summed import SUM, error, widened
+from . import norm_rope, reference
 
 
 @dataclass(frozen=True)
@@ -22,9 +21,7 @@ class Rope:
     layout: str = "dense"
 
     def named(self, name: str, *, large: bool = False) -> Case:
-        return cpu_case(
-            f"rope/{name}", "norm_rope", torch.Size(self.shape).numel(), self.build, large
-        )
+        return Case(f"rope/{name}", "norm_rope", torch.Size(self.shape).numel(), self.build, large)
 
     def build(self) -> Trial:
         x = (torch.randn(self.shape) * self.spread).to(self.dtype)

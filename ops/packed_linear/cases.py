@@ -7,10 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from prefillkit.ops.packed_linear import packed_linear, reference
-
-from .case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
-from .summed import SUM, cpu_case, error
+from ..runtime.gating.case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
+from ..runtime.gating.summed import SUM, error
+from . import packed_linear, reference
 
 _FP8 = torch.float8_e4m3fn
 
@@ -33,7 +32,7 @@ class Packed:
 
     def named(self, name: str, *, large: bool = False) -> Case:
         name, cost = f"packed/fp{self.bits}-{name}", self.inputs * self.outputs
-        return cpu_case(name, "packed_linear", cost, self.build, large)
+        return Case(name, "packed_linear", cost, self.build, large)
 
     def build(self) -> Trial:
         x = torch.randn(self.tokens, self.inputs).to(self.dtype)
@@ -90,4 +89,4 @@ def cases() -> Iterator[Case]:
     for of in ("e2m1", "e4m3", "e8m0"):
         for tokens in (1, 9):
             build = partial(_every_byte, of, tokens)
-            yield cpu_case(f"packed/every-{of}-{tokens}", "packed_linear", 512, build, False)
+            yield Case(f"packed/every-{of}-{tokens}", "packed_linear", 512, build, False)

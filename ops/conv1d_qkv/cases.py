@@ -1,17 +1,28 @@
 """Accuracy cases for causal_conv1d_qkv."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import partial
+from itertools import pairwise, product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prefillkit import ops
-
-from . import case
-from .case import BF16, DTYPE_NAMES, FP16, FP32, QWEN_HEADS, TP_SIZES, Case, Trial, placed
+from ..runtime.gating import case
+from ..runtime.gating.case import (
+    BF16,
+    DTYPE_NAMES,
+    FP16,
+    FP32,
+    QWEN_HEADS,
+    TP_SIZES,
+    Case,
+    Trial,
+    placed,
+)
+from ..runtime.gating.gradients import Arguments, gradient_case, gradient_trial
+from . import causal_conv1d_qkv, reference
 
 _RTOL = {BF16: 2**-7, FP16: 2**-10, FP32: 1e-5}
 _MAGNITUDES = {"normal": 1.0, "small": 1e-4, "wide": 1e2, "zero": 0.0}
@@ -56,8 +67,8 @@ class Conv:
 
     def named(self, name: str, *, large: bool = False) -> Case:
         cost = (sum(self.lengths) + self.unused_rows) * self.channels
-        needs = case.features(FP32 if FP32 in (self.dtype, self.out_dtype) else BF16, self.head_dim)
-        return Case(f"conv/{name}", "causal_conv1d_qkv", cost, needs, self.build, large)
+        call = {"dtype": FP32 if self.out_dtype == FP32 else self.dtype, "head_dim": self.head_dim}
+        return Case(f"conv/{name}", "causal_conv1d_qkv", cost, self.build, large, call)
 
     def draw(self) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """x, the weight, and the other arguments of a call."""
@@ -104,7 +115,7 @@ class Conv:
         def trial(device: torch.device) -> float:
             given = case.on_device(options, device)
             states = None if pool is None else placed(pool, device, self.pool_layout)
-            outputs = ops.causal_conv1d_qkv(
+            outputs = causal_conv1d_qkv(
                 placed(x, device, self.layout, x.ndim - 2),
                 weight.to(device),
                 conv_states=states,
@@ -135,9 +146,7 @@ def _expected(
             slab: dict[str, Any] = options | {"q_dim": 0, "k_dim": 0, "v_dim": 0, name: size}
             slab["bias"] = None if bias is None else bias[channels]
             slab["conv_states"] = None if pool is None else pool[:, channels]
-            exact = ops.reference.causal_conv1d_qkv(
-                x[..., channels].double(), weight[channels], **slab
-            )
+            exact = reference.causal_conv1d_qkv(x[..., channels].double(), weight[channels], **slab)
             heads.copy_(exact[part])
             first += size
         outputs.append(out)
@@ -221,7 +230,55 @@ def _contract() -> Iterator[tuple[str, Conv]]:
     yield "verify-width-2", replace(verify, width=2, columns=4)
 
 
+def _gradients(
+    lengths: Sequence[int],
+    dtype: torch.dtype,
+    dims: tuple[int, int, int, int] = (128, 128, 256, 128),
+    width: int = 4,
+    *,
+    packed: bool = True,
+    extras: bool = True,
+    layout: str = "dense",
+) -> Trial:
+    channels, used = sum(dims[:3]), sum(lengths)
+    x = torch.randn((used + 3, channels) if packed else (len(lengths), lengths[0], channels))
+    arguments: Arguments = dict(zip(("q_dim", "k_dim", "v_dim", "head_dim"), dims, strict=True))
+    if packed:
+        x[used:], arguments["cu_seqlens"] = torch.nan, case.bounds(lengths)
+    arguments |= {"x": x.to(dtype), "weight": torch.randn(channels, 1, width).to(dtype)}
+    if extras:
+        history = torch.randn(len(lengths), channels, width - 1).to(dtype)
+        arguments |= {"bias": torch.randn(channels), "initial_states": history}
+    weights = [torch.randn(*x.shape[:-1], n // dims[3], dims[3]).to(dtype) for n in dims[:3]]
+    layouts = {"x": lambda t, device: placed(t, device, layout, t.ndim - 2)}
+    definition = reference.causal_conv1d_qkv
+    return gradient_trial(causal_conv1d_qkv, definition, arguments, weights, layouts)
+
+
+def _gradient_cases() -> Iterator[Case]:
+    def named(
+        name: str, lengths: Sequence[int], dtype: torch.dtype, *sizes: Any, **options: Any
+    ) -> Case:
+        dims = sizes[0] if sizes else (128, 128, 256, 128)
+        build = partial(_gradients, lengths, dtype, *sizes, **options)
+        call, cost = {"dtype": dtype, "head_dim": dims[3]}, sum(lengths) * sum(dims[:3])
+        forward = Case(f"conv/{name}", "causal_conv1d_qkv", cost, build, "large" in name, call)
+        return gradient_case(forward, build)
+
+    # Sequences end on, before and after the CPU's tiles and tasks.
+    ragged = [b - a for a, b in pairwise((0, 0, 1, 3, 35, 255, 256, 256, 258, 300, 300))]
+    for dtype, name in DTYPE_NAMES.items():
+        yield named(f"{name}-packed", ragged, dtype)
+        yield named(f"{name}-batched", (41, 41), dtype, packed=False, extras=False)
+    for dims, width in product(((10, 5, 15, 5), (0, 0, 1100, 100), (300, 300, 0, 300)), (2, 3)):
+        yield named(f"{'-'.join(map(str, dims))}-w{width}", (1, 270, 0, 2), FP32, dims, width)
+    for layout in ("sliced", "unaligned", "transposed"):
+        yield named(layout, (9, 30), BF16, layout=layout)
+    yield named("large/0.8B", (2048,), FP32, (2048, 2048, 2048, 128), packed=False)
+
+
 def cases() -> Iterator[Case]:
     yield from (spec.named(name) for name, spec in _contract())
     yield from _matrix()
     yield from _large()
+    yield from _gradient_cases()

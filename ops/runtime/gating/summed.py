@@ -1,20 +1,15 @@
 """Cases for a private operator whose outputs are sums in fp32, rounded once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import case
-from .case import Case, Feature, Trial
 
 #: The error of a sum in fp32, over the sum of its terms' magnitudes.
 SUM = 2**-20
-
-
-def cpu_case(name: str, operator: str, cost: int, build: Callable[[], Trial], large: bool) -> Case:
-    return Case(name, operator, cost, frozenset({Feature.CPU_ONLY}), build, large)
 
 
 def widened(arguments: Sequence[Any]) -> list[Any]:

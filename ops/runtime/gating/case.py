@@ -2,13 +2,14 @@
 
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import Enum
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ..pytorch.entry_point import entry_points
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DTYPE_NAMES = {BF16: "bf16", FP16: "fp16", FP32: "fp32"}
@@ -18,17 +19,6 @@ TP_SIZES = (1, 2, 4, 8, 16)
 
 #: Runs the operator on a device, and returns its worst error as a share of the tolerance.
 Trial = Callable[[torch.device], float]
-
-
-class Feature(Enum):
-    """What an accelerator may refuse."""
-
-    FP32 = "fp32 activations"
-    ANY_HEAD_SIZE = "head sizes other than 128"
-    FP8 = "FP8"
-    SPARSE_ATTENTION = "sparse attention"
-    FP32_NORM = "the gated norm in fp32"
-    CPU_ONLY = "an operator that only the CPU has"
 
 
 class Mismatch(Exception):
@@ -41,21 +31,22 @@ class Case:
     operator: str
     #: Elements of x, or of v. Emulators choose by this what they can afford.
     cost: int
-    needs: frozenset[Feature]
     #: Draws the inputs and computes the expected result, once for any number of backends.
     build: Callable[[], Trial]
     #: Left out of the tests; run by the full gate.
     large: bool = False
+    #: The dtype and the sizes by which a backend may refuse it.
+    call: dict[str, object] = field(default_factory=dict)
+
+    def is_for(self, backend: str) -> bool:
+        """A backend has the gradients of every call that it takes, if only in plain torch."""
+        entry = entry_points()[self.operator.removesuffix("_backward")]
+        return entry.refusal(backend, **self.call) is None
 
     def prepare(self) -> Trial:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(zlib.crc32(self.name.encode()))
             return self.build()
-
-
-def features(dtype: torch.dtype, *head_sizes: int) -> frozenset[Feature]:
-    needed = {Feature.FP32: dtype == FP32, Feature.ANY_HEAD_SIZE: set(head_sizes) != {128}}
-    return frozenset(feature for feature, is_needed in needed.items() if is_needed)
 
 
 def bounds(lengths: Sequence[int]) -> Tensor:

@@ -1,0 +1,1 @@
+"""What operators' accuracy cases and workloads are made of. Only gates and benchmarks load it."""
