@@ -11,7 +11,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from prefillkit.bench import shapes
 from prefillkit.bench.shapes import Use
 
 from .command import gate_parser, run_gate
@@ -56,7 +55,6 @@ def _side(wheel: Path, device_type: str) -> Iterator[_Side]:
             raise GateError(f"cannot read the wheel {wheel}: {error}") from error
         # As a script it would import from this folder, whose `cuda` hides NVIDIA's from torch.
         command = [sys.executable, "-m", f"{__package__}.workload_server", device_type]
-        command.append(str(Path(shapes.__file__).parent))
         env, pipe = os.environ | {"PYTHONPATH": folder}, subprocess.PIPE
         with subprocess.Popen(
             command, bufsize=0, stdin=pipe, stdout=pipe, env=env, cwd=Path(__file__).parents[2]

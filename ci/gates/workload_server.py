@@ -1,19 +1,18 @@
 """One side of the regression gate: a process that runs workloads on the prefillkit it imports.
 
-The arguments are a device type and the folder of the workloads, which both sides share. Each line
-of input is "time", "move" or a workload's name, and gets a line in reply. To a name, that is a
-digest of the results, or LACKING.
+The argument is a device type. Each line of input is "time", "move" or the name of one of that
+wheel's workloads, and gets a line in reply. To a name, that is a digest of the results, or LACKING.
 """
 
 import ctypes
 import hashlib
-import importlib
 import sys
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from prefillkit.bench import shapes, timing
 
 LACKING = "lacking"
 #: A call is repeated until it is this long.
@@ -29,27 +28,19 @@ def _digest(workload: Any) -> str:
     return digest.hexdigest()
 
 
-def _has_operator(kind: Any) -> bool:
-    try:
-        return hasattr(importlib.import_module(kind.module), kind.operator)
-    except ModuleNotFoundError as error:
-        # A module that is there but fails to import is a crash.
-        if error.name != kind.module:
-            raise
-        return False
+def _plugin_lacks(name: str, device: torch.device) -> bool:
+    # Plugins are compared under this checkout's core. An earlier core has other modules.
+    from prefillkit.ops.runtime.library.selection import backend_for
+    from prefillkit.ops.runtime.pytorch.entry_point import entry_points
+
+    return not backend_for(device).has(entry_points()[shapes.SHAPES[name].kind.operator].name)
 
 
-def _start(shapes: Any, name: str, device: torch.device) -> tuple[Any, str]:
-    if not _has_operator(shapes.SHAPES[name].kind):
+def _start(name: str, device: torch.device) -> tuple[Any, str]:
+    if name not in shapes.SHAPES or (device.type != "cpu" and _plugin_lacks(name, device)):
         return None, LACKING
     workload = shapes.build(name, device)
-    try:
-        return workload, _digest(workload)
-    except ValueError as error:
-        # How a plugin says that it predates an operator, or an argument.
-        if "; upgrade it" not in str(error):
-            raise
-        return None, LACKING
+    return workload, _digest(workload)
 
 
 def _move(workload: Any) -> None:
@@ -59,13 +50,8 @@ def _move(workload: Any) -> None:
     workload.run()
 
 
-def main(device_type: str, workload_folder: str) -> None:
-    # Under a name of its own, so that its `import prefillkit` finds this side's.
-    package = sys.modules["shared"] = ModuleType("shared")
-    package.__path__ = [workload_folder]
-    timing = importlib.import_module("shared.timing")
+def main(device_type: str) -> None:
     timing.set_up_gate()
-    shapes = importlib.import_module("shared.shapes")
     device = torch.device(device_type)
     workload: Any = None
     for request in map(str.strip, sys.stdin):
@@ -78,7 +64,7 @@ def main(device_type: str, workload_folder: str) -> None:
         elif request == "move":
             _move(workload)
         else:
-            workload, answer = _start(shapes, request, device)
+            workload, answer = _start(request, device)
         print(answer, flush=True)
 
 

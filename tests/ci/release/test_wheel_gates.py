@@ -2,8 +2,8 @@
 
 import random
 import re
-import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -25,12 +25,7 @@ from tests.ci.release.stand_ins import library, make_wheel
 WORKLOADS = """
 import sys
 import time
-from importlib.machinery import PathFinder
-from types import SimpleNamespace as Namespace
 import torch
-
-# An editable install's hook would come before PYTHONPATH. The gate itself refuses such an install.
-sys.meta_path.insert(0, PathFinder)
 import prefillkit
 
 assert not any(folder.endswith("ci/gates") for folder in sys.path), "it would hide torch's `cuda`"
@@ -38,18 +33,11 @@ assert not any(folder.endswith("ci/gates") for folder in sys.path), "it would hi
 clock = [0.0]
 time.perf_counter = lambda: clock[0]
 
-SHAPES = {
-    name: Namespace(kind=Namespace(module=module, operator=name))
-    for module, names in (
-        ("prefillkit", ("slower", "changed", "new", "unplugged", "refused")),
-        ("prefillkit.later", ("moved",)),
-    )
-    for name in names
-}
+SHAPES = vars(prefillkit)
 
 class build:
     def __init__(self, name, device):
-        self.seconds, self.value = getattr(sys.modules[SHAPES[name].kind.module], name)
+        self.seconds, self.value = SHAPES[name]
 
     def run(self):
         if isinstance(self.value, str):
@@ -104,15 +92,16 @@ def test_no_side_runs_twice_in_a_row():
 
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
-    """Compares two stand-ins, each given as its `__init__.py` and any `later.py`."""
-    (tmp_path / "shapes.py").write_text(WORKLOADS)
-    shutil.copy(timing.__file__, tmp_path)
-    monkeypatch.setattr(regression.shapes, "__file__", str(tmp_path / "shapes.py"))
+    """Compares two stand-ins, each given as its `__init__.py`."""
     monkeypatch.setattr(regression, "_SITTINGS", 1)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    # An editable install's hook would come before PYTHONPATH. The gate refuses such an install.
+    hook = "import sys, importlib.machinery as m; sys.meta_path.insert(0, m.PathFinder)"
+    bench = {"shapes": WORKLOADS, "timing": Path(timing.__file__).read_text()}
+    shared = {f"prefillkit/bench/{name}.py": text for name, text in bench.items()}
 
-    def wheel(version, sources):
-        files = dict(zip(("prefillkit/__init__.py", "prefillkit/later.py"), sources, strict=False))
+    def wheel(version, source):
+        files = shared | {"prefillkit/__init__.py": source, "sitecustomize.py": hook}
         return make_wheel(tmp_path, version=version, files=files).path
 
     return lambda new, old, *names: regression.compare(
@@ -121,27 +110,24 @@ def compare(tmp_path, monkeypatch):
 
 
 def test_each_side_runs_its_own_wheel_and_what_the_previous_lacks_is_left_out(compare):
-    old = ["slower = changed = 1, 0.0; unplugged = 1, 'it lacks this; upgrade it'"]
-    new = ["slower = 1.15, 0.0; changed = new = unplugged = 1, -0.0", "moved = 1, 0.0"]
-    (slower, changed), lacking = compare(new, old, "new", "slower", "moved", "changed", "unplugged")
+    old, new = "slower = changed = 1, 0.0", "slower = 1.15, 0.0; changed = new = 1, -0.0"
+    (slower, changed), lacking = compare(new, old, "new", "slower", "changed")
     assert (slower["passed"], slower["same"], slower["ratio"]) == (False, True, pytest.approx(1.15))
     assert (changed["passed"], changed["same"]) == (True, False)
-    assert lacking == ["new", "moved", "unplugged"]
+    assert lacking == ["new"]
 
 
 @pytest.mark.nightly
 def test_a_wheel_that_lacks_its_own_workload_fails(compare):
     with pytest.raises(GateError, match=r"0\.2\.0.* lacks the operator of new"):
-        compare([""], ["new = 1, 0.0"], "new")
+        compare("", "new = 1, 0.0", "new")
 
 
 @pytest.mark.nightly
-@pytest.mark.parametrize(
-    ("name", "old"), [("refused", ["refused = 1, 'x is bad'"]), ("moved", ["", "import absent"])]
-)
-def test_a_crash_of_the_previous_release_is_not_a_lack(compare, name, old):
+@pytest.mark.parametrize("old", ["refused = 1, 'x is bad'", "import absent"])
+def test_a_crash_of_the_previous_release_is_not_a_lack(compare, old):
     with pytest.raises(GateError, match=r"0\.1\.0.* stopped while running"):
-        compare(["refused = 1, 0.0", "moved = 1, 0.0"], old, name)
+        compare("refused = 1, 0.0", old, "refused")
 
 
 def test_a_file_that_is_no_wheel_is_refused():
