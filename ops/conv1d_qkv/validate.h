@@ -30,6 +30,8 @@ int64_t require_conv1d_inputs(const Args& a) {
 inline pk_conv1d_qkv_args validated(const pk_conv1d_qkv_args* given) {
   pk_conv1d_qkv_args a = read_struct(given);
   default_pad_slot_id(a);
+  require_dtypes(predates(a, a.pad_slot_id_is_set), a.bias, a.cu_seqlens, a.conv_states,
+                 a.cache_indices, a.has_initial_state, a.num_accepted_tokens);
   const int64_t sequences = require_conv1d_inputs(a);
   const int64_t channels = a.x.shape[2], width = a.weight.shape[1];
   require_tensor("out", a.out, Kind::kFloat, {elements_of(a.x, 3)});

@@ -17,6 +17,7 @@ constexpr int64_t kMostBackwardGroup = 256;
 // The inputs that a call and its backward pass share. Returns the number of sequences.
 template <class Args>
 int64_t require_delta_inputs(const Args& a) {
+  require_dtypes(predates(a, a.scale_is_set), a.A_log, a.dt_bias, a.cu_seqlens, a.initial_state);
   require_tensor("q", a.q, Kind::kFloat, {kAnySize, kAnySize, kAnySize, kAnySize});
   const int64_t batch = a.q.shape[0], tokens = a.q.shape[1];
   const int64_t key_heads = a.q.shape[2], key_size = a.q.shape[3];
@@ -49,6 +50,8 @@ inline pk_gated_delta_args validated(const pk_gated_delta_args* given, DeltaMode
   pk_gated_delta_args a = read_struct(given);
   const int64_t sequences = require_delta_inputs(a);
   default_pad_slot_id(a);
+  require_dtypes(predates(a, a.scale_is_set), a.final_state, a.states, a.state_indices,
+                 a.has_initial_state, a.num_accepted_tokens);
   default_scale(a, a.q.shape[3]);
   const int64_t heads = a.v.shape[2], key_size = a.q.shape[3], value_size = a.v.shape[3];
   require_tensor("out", a.out, Kind::kFloat, {a.v.shape[0], a.v.shape[1], heads, value_size});
@@ -86,6 +89,7 @@ inline pk_gated_delta_backward_args validated(const pk_gated_delta_backward_args
   const int64_t sequences = require_delta_inputs(a);
   default_scale(a, a.q.shape[3]);
   require(a.v.shape[2] / a.q.shape[2] <= kMostBackwardGroup, "Hv / Hk must be at most 256");
+  require_dtypes(predates(a, a.scale_is_set), a.grad_final_state);
   require_optional("grad_final_state", a.grad_final_state, Kind::kFloat,
                    {sequences, a.v.shape[2], a.q.shape[3], a.v.shape[3]});
   require_incoming_gradient("grad_out", a.grad_out, a.v, 4);

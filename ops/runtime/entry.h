@@ -129,8 +129,15 @@ inline void require_tensor(const char* name, const pk_tensor& tensor, Kind kind,
 
 inline void require_optional(const char* name, const pk_tensor& tensor, Kind kind,
                              std::initializer_list<int64_t> shape) {
-  // With data but no dtype, it was meant to be present.
-  if (present(tensor) || tensor.data) require_tensor(name, tensor, kind, shape);
+  if (present(tensor)) require_tensor(name, tensor, kind, shape);
+}
+
+// An optional tensor whose dtype was left zero would be taken as absent. Before ABI 4, that was a
+// way to leave one out.
+template <class... Tensors>
+void require_dtypes(bool before_abi_4, const Tensors&... optional) {
+  require(before_abi_4 || ((present(optional) || !optional.data) && ...),
+          "an optional tensor has data but no dtype; to leave it out, zero both");
 }
 
 // A stride that was left zero would send all the results along its axis to one place.

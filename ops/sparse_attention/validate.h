@@ -12,6 +12,7 @@ inline pk_sparse_attention_args validated(const pk_sparse_attention_args* given)
   const int64_t queries = a.q.shape[0], heads = a.q.shape[1], size = a.q.shape[2];
   require(size >= 1 && size <= 512, "D must be 1 to 512");
   default_scale(a, size);
+  require_dtypes(predates(a, a.scale_is_set), a.entries, a.indices, a.entry_range, a.kv_valid);
   require_tensor("kv", a.kv, Kind::kFloat, {kAnySize, size});
   require_tensor("window", a.window, Kind::kIndex, {queries, 2});
   require_tensor("sinks", a.sinks, Kind::kFloat, {heads});

@@ -3,6 +3,7 @@
 import ctypes
 import re
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ from tests.ops.inputs import (
 )
 
 CONV, CHUNK, UPDATE = ops.causal_conv1d_qkv, ops.chunk_gated_delta_rule, ops.gated_delta_rule_update
+SPARSE = ops.sparse_attention
 INCLUDE = Path(ops.__file__).parent
 HEADERS = sorted(INCLUDE.glob("*/*abi.h"))
 STRUCTS = {"pk_tensor": abi.TensorView, "pk_context": abi.Context}
@@ -139,6 +141,24 @@ def test_slot_0_is_padding_only_if_the_caller_says_so(operator, make, slots):
             assert outcome(operator, call) == first
 
 
+@pytest.mark.parametrize(
+    ("operator", "make", "field"),
+    [
+        (CONV, conv_call, "bias"),
+        (UPDATE, update_call, "A_log"),
+        (SPARSE, attention_call, "kv_valid"),
+    ],
+)
+def test_only_an_earlier_struct_leaves_a_tensor_out_by_its_dtype(operator, make, field):
+    def alter(args, _, shorter=0):
+        getattr(args, field).data, args.size = 64, ctypes.sizeof(args) - shorter
+
+    with route_cpu_tensors(Altered(alter)), pytest.raises(ValueError, match="data but no dtype"):
+        operator(**make())
+    with route_cpu_tensors(Altered(partial(alter, shorter=8))):
+        operator(**make())
+
+
 def gradient_of_q(q, **arguments):
     q = q.detach().requires_grad_()
     return torch.autograd.grad(CHUNK(q, **arguments)[0].sum(), q)
@@ -150,7 +170,7 @@ def gradient_of_q(q, **arguments):
         (CHUNK, chunk_call),
         (UPDATE, update_call),
         (gradient_of_q, lambda: delta_tokens(20)),
-        (ops.sparse_attention, attention_call),
+        (SPARSE, attention_call),
     ],
 )
 def test_a_scale_is_zero_only_if_the_caller_says_so(operator, make):
@@ -183,7 +203,7 @@ def test_a_plugin_of_abi_3_is_given_no_flag():
         (UPDATE, update_call, "states"),
         (CHUNK, lambda: delta_tokens(20) | {"output_final_state": True}, "final_state"),
         (gradient_of_q, lambda: delta_tokens(20), "grad_q"),
-        (ops.sparse_attention, attention_call, "out"),
+        (SPARSE, attention_call, "out"),
         (ops.index_topk, topk_call, "out"),
     ],
 )
@@ -226,8 +246,8 @@ def changed(make, name, value):
         (UPDATE, lambda: verifying([[0, 1], [2, 1]], [1, 1]), "slot 1 twice"),
         (UPDATE, lambda: verifying([[0, 1], [2, 3]], [1, 0]), r"tokens\[1\] holds 0"),
         (UPDATE, lambda: verifying([[0, 1], [2, 3]], [1, 1], (3, 1)), "verifies more tokens"),
-        (ops.sparse_attention, lambda: changed(attention_call, "window", 999), "window"),
-        (ops.sparse_attention, lambda: changed(attention_call, "indices", -2), "indices"),
+        (SPARSE, lambda: changed(attention_call, "window", 999), "window"),
+        (SPARSE, lambda: changed(attention_call, "indices", -2), "indices"),
         (ops.index_topk, lambda: changed(topk_call, "key_range", -1), "key_range"),
     ],
 )
@@ -255,8 +275,6 @@ def test_index_values_are_checked_unless_the_context_is_an_earlier_one(operator,
         (lambda args, _: setattr(args, "q_dim", 1024), "q_dim"),
         (lambda args, _: setattr(args.weight, "data", None), "weight is null"),
         (lambda args, _: setattr(args.x, "dtype", 4), "x cannot have dtype 4"),
-        (lambda args, _: setattr(args.conv_states, "dtype", 0), "conv_states cannot have dtype 0"),
-        (lambda args, _: setattr(args.cu_seqlens, "dtype", 0), "cu_seqlens cannot have dtype 0"),
         (
             lambda args, _: args.out.shape.__setitem__(0, 5),
             "out has size 5 on axis 0, expected 1536",

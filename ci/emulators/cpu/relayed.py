@@ -49,8 +49,7 @@ class Transfer:
     def send_arguments(self, original: ctypes.Structure) -> int:
         args = type(original).from_buffer_copy(original)
         for name, kind, *_ in args._fields_:
-            if kind is TensorView:
-                view = getattr(args, name)
+            if kind is TensorView and (view := getattr(args, name)).dtype:
                 view.data = self.send(view.data, extent(view))
         if experts := getattr(args, "experts", 0):
             counts = args.tokens_per_expert[:experts]
