@@ -12,7 +12,7 @@ class Answers:
 
     def __init__(self, prompts: Tensor, config: Any) -> None:
         ends = config.eos_token_id or []
-        self.prompts, self._limit = prompts, config.max_new_tokens
+        self.prompts, self._limit = prompts, int(config.max_new_tokens)
         self._pad = (*ends, 0)[0] if config.pad_token_id is None else config.pad_token_id
         self._ends = prompts.new_tensor(ends, dtype=torch.long)
         self.tokens = prompts.new_zeros((len(prompts), 0), dtype=torch.long)
