@@ -69,7 +69,9 @@ def test_nor_is_a_timeout_or_a_hub_that_has_gone(hub, tmp_path):
     with reaching(hub.url, tmp_path, timeout=0.05), pytest.raises(OSError, match="Timeout"):
         files.find(GENERATION)
     hub.close()
-    with reaching(hub.url, tmp_path), pytest.raises(OSError, match=r"(?s)ConnectError.*OFFLINE"):
+    # huggingface_hub 1.5 retries on the client that it has just closed.
+    cause = r"(?s)ConnectError.*HF_HUB_OFFLINE|client has been closed"
+    with reaching(hub.url, tmp_path), pytest.raises(OSError, match=cause):
         files.find(GENERATION)
 
 
