@@ -1,14 +1,15 @@
-"""Asking a device's backend whether it serves a kind of call. Only it knows its limits."""
+"""Asking a device's backend whether it serves a kind of call."""
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import cache
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..ops.runtime.library import selection
+from ..ops.runtime.pytorch.entry_point import EntryPoint
+from .patching.fallbacks import FallbackWarning
 
 
 def runs_cpu_kernels(tensor: Tensor) -> bool:
@@ -17,31 +18,29 @@ def runs_cpu_kernels(tensor: Tensor) -> bool:
 
 
 def serves(
-    probe: Callable[..., object], device: torch.device, *kind: Hashable, otherwise: str = ""
+    device: torch.device, *entries: EntryPoint, otherwise: str = "", **call: Hashable
 ) -> bool:
-    """Whether `probe(device, *kind)` runs. It calls the operators on no tokens, once for each kind.
+    """Whether the device's backend takes a call of this dtype and these sizes, at each entry point.
 
-    With `otherwise`, which says what runs instead, a refusal gives a warning that has its reason.
+    With `otherwise`, which says what runs instead, a refusal gives one warning that has its reason.
     """
-    return _serves(selection.routing[0], probe, device, kind, otherwise)
+    return _serves(selection.routing[0], device, entries, otherwise, **call)
 
 
 @cache
 def _serves(
     routed: object,
-    probe: Callable[..., object],
     device: torch.device,
-    kind: tuple[Hashable, ...],
+    entries: tuple[EntryPoint, ...],
     otherwise: str,
+    **call: Hashable,
 ) -> bool:
     try:
-        # Under a tracer's mode, the call would never reach the backend.
-        with _disable_current_modes():
-            probe(device, *kind)
-    except torch.OutOfMemoryError:
-        raise  # It passes, so it must not be remembered.
-    except (RuntimeError, TypeError, ValueError) as error:
-        if otherwise:
-            warnings.warn(f"{otherwise} on {device}: {error}", stacklevel=1)
-        return False
-    return True
+        backend = selection.backend_for(device)
+        reasons = [each.absence(backend) or each.refusal(backend.name, **call) for each in entries]
+        reason = next(filter(None, reasons), None) or backend.unfit(device)
+    except (RuntimeError, ValueError) as error:  # The plugin is missing, or does not load.
+        reason = str(error)
+    if reason and otherwise:
+        warnings.warn(f"{otherwise} on {device}: {reason}", FallbackWarning, stacklevel=1)
+    return not reason

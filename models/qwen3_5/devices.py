@@ -1,12 +1,12 @@
 """Whether a device's kernels take a gated delta layer, known before the layer changes a cache."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import ops
+from ...ops.conv1d_qkv.native import ENTRY as CONVOLUTION
+from ...ops.gated_delta.native import CHUNK, UPDATE
 from ..backends import runs_cpu_kernels, serves
 
 
@@ -17,8 +17,7 @@ def has_kernels(layer: Any, hidden: Tensor) -> bool:
     # The kernels get what the projections make.
     if _has_autocast(device.type) and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
-    heads = layer.num_k_heads, layer.head_k_dim, layer.num_v_heads, layer.head_v_dim
-    taken: bool = _is_served(device, dtype, layer.conv_kernel_size, *heads)
+    taken: bool = _is_served(device, dtype, layer.head_k_dim, layer.head_v_dim)
     return taken
 
 
@@ -29,32 +28,7 @@ def _has_autocast(device_type: str) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_served(device: torch.device, dtype: torch.dtype, *sizes: int) -> bool:
+def _is_served(device: torch.device, dtype: torch.dtype, keys: int, values: int) -> bool:
     otherwise = "the gated delta layers run transformers' code"
-    return serves(_call_each_operator, device, dtype, *sizes, otherwise=otherwise)
-
-
-def _call_each_operator(
-    device: torch.device,
-    dtype: torch.dtype,
-    width: int,
-    key_heads: int,
-    key_size: int,
-    heads: int,
-    value_size: int,
-) -> None:
-    empty = partial(torch.empty, dtype=dtype, device=device)
-    keys, values = key_heads * key_size, heads * value_size
-    channels = 2 * keys + values
-    q, k, _ = ops.causal_conv1d_qkv(
-        empty(1, 0, channels),
-        empty(channels, width),
-        q_dim=keys,
-        k_dim=keys,
-        v_dim=values,
-        head_dim=key_size,
-    )
-    tokens = q, k, empty(1, 0, heads, value_size), empty(1, 0, heads), empty(1, 0, heads)
-    ops.chunk_gated_delta_rule(*tokens)
-    state = empty(1, heads, key_size, value_size, dtype=torch.float32)
-    ops.gated_delta_rule_update(*tokens, state, state_v_first=False)
+    call = {"dtype": dtype, "head_dim": keys, "K": keys, "V": values}
+    return serves(device, CONVOLUTION, CHUNK, UPDATE, otherwise=otherwise, **call)

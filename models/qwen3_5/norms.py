@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.gated_norm import gated_norm
+from ...ops.gated_norm.native import ENTRY
 from ...ops.runtime.pytorch.checks import FLOATS
 from ..backends import runs_cpu_kernels, serves
 from ..patching.derivatives import differentiable_twice, is_plain_tensor, needs_other_derivatives
@@ -99,18 +100,6 @@ def _can_fuse(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
 
 
 def _is_served(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
-    kind = x.shape[-1], x.dtype, None if weight is None else weight.dtype, gate is not None
+    call = {"dtype": x.dtype, "normalised_width": 0 if weight is None else x.shape[-1]}
     together = all(t is None or t.device == x.device for t in (weight, gate))
-    return together and not x.is_meta and serves(_call_on_no_rows, x.device, *kind)
-
-
-def _call_on_no_rows(
-    device: torch.device,
-    width: int,
-    dtype: torch.dtype,
-    weight_dtype: torch.dtype | None,
-    gates: bool,
-) -> None:
-    x = torch.empty(0, width, dtype=dtype, device=device)
-    weight = None if weight_dtype is None else x.new_empty(width, dtype=weight_dtype)
-    gated_norm(x, weight, x if gates else None, 1.0, 0.0)
+    return together and not x.is_meta and serves(x.device, ENTRY, **call)

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+import transformers
 
 from ci.emulators.ascend import EmulatedNpu
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
+from tests.models.qwen3_5 import tiny
 
 CONV, CHUNK, UPDATE, NORM = (
     f"pk_{name}"
@@ -19,15 +21,12 @@ class Recording(EmulatedNpu):
 
     def run(self, entry, args, device):
         super().run(entry, args, device)
-        # The layer first asks what is served, with calls that have no tokens.
-        if len(self.output):
-            self.entries.append(entry)
+        self.entries.append(entry)
 
 
 @pytest.fixture
 def models(monkeypatch):
     """The stock one and the patched one, whose matmuls stay torch's, as on an NPU."""
-    tiny = pytest.importorskip("tests.models.qwen3_5.tiny")
     monkeypatch.setattr("prefillkit.models.linear._SLOW_DTYPES", ())
     heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     pair = tiny.pair(**heads, linear_key_head_dim=128, linear_value_head_dim=128)
@@ -40,8 +39,6 @@ def is_close(patched, stock):
 
 @pytest.mark.parametrize("has_norm", [True, False], ids=["this plugin", "one without the norm"])
 def test_a_layer_is_fused_as_far_as_the_plugin_goes(models, has_norm):
-    import transformers
-
     npu, hidden, results = Recording(), torch.randn(1, 71, 64).bfloat16(), []
     if not has_norm:
         npu.library.pk_private_gated_norm_workspace = None

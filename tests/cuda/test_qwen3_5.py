@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from ci.emulators.cuda import H100
 from prefillkit.ops.runtime.gating.case import BF16, FP32
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
-
-transformers = pytest.importorskip("transformers")
-tiny = pytest.importorskip("tests.models.qwen3_5.tiny")
+from tests.models.qwen3_5 import tiny
 
 
 def outputs(gpu, dtype=BF16, **sizes):
@@ -47,7 +46,7 @@ def test_a_layer_is_fused_as_far_as_the_plugin_goes(gpu, has_norm):
     ("options", "architecture", "reason"),
     [
         ({"dtype": FP32}, 90, "expected bfloat16 or float16"),
-        ({"linear_key_head_dim": 256, "linear_value_head_dim": 64}, 90, "K at most 128"),
+        ({"linear_key_head_dim": 256, "linear_value_head_dim": 64}, 90, "expected at most 128"),
         ({}, 75, "needs sm_80"),
     ],
 )

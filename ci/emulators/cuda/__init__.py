@@ -83,6 +83,9 @@ class EmulatedGpu(CudaBackend):
         #: What the calls so far had to move: each input and output once, and each pool both ways.
         self.least_bytes = 0
 
+    def architecture(self, device: torch.device) -> int:
+        return self.chip.architecture
+
     def context(self, device: torch.device) -> Context:
         return Context(size=ctypes.sizeof(Context), stream=self.stream, device=self.device_index)
 

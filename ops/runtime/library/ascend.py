@@ -22,6 +22,10 @@ def _npu() -> Any:
 class AscendBackend(Backend):
     """Launches on torch_npu's current stream."""
 
+    def unfit(self, device: torch.device) -> str | None:
+        chip = _npu().get_device_name(device.index)
+        return None if re.match(r"Ascend910(B\d|_93)", chip) else f"{chip} is not Atlas A2 or A3"
+
     def context(self, device: torch.device) -> Context:
         # torch_npu launches its own operators from a queue, on another thread. Reading
         # `npu_stream` waits until that queue is empty, though not for the device, so our launch

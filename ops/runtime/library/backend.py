@@ -37,6 +37,10 @@ class Backend:
     def has(self, entry: str) -> bool:
         return getattr(self.library, entry + "_workspace", None) is not None
 
+    def unfit(self, device: torch.device) -> str | None:
+        """Why the library refuses every call on this device, if it does."""
+        return None
+
     def context(self, device: torch.device) -> Context:
         """The context of a call on `device`, without a workspace."""
         return Context(ctypes.sizeof(Context))

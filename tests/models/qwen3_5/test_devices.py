@@ -7,9 +7,10 @@ import torch
 import transformers
 
 from prefillkit.models.qwen3_5 import linear_attention
+from prefillkit.ops.gated_delta.native import CHUNK
 from prefillkit.ops.runtime.library import selection
-from prefillkit.ops.runtime.library.abi import DTYPE_CODES
 from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.limits import HALVES, Takes
 from tests.models.qwen3_5.tiny import CLOSE, assert_same_gradients, gradients, ids, logits, pair
 
 MIXER = {"pk_conv1d_qkv", "pk_gated_delta_chunk", "pk_gated_delta_update"}
@@ -19,15 +20,15 @@ NORM = "pk_private_gated_norm"
 class Limited(CpuBackend):
     """The CPU's kernels with an accelerator's limits. tests/cuda has the real ones."""
 
-    def __init__(self, refuses):
+    def __init__(self, lacks):
         super().__init__()
-        self.refuses, self.ran = refuses, set()
+        self.lacks, self.ran = lacks, set()
+
+    def has(self, entry):
+        return entry not in self.lacks
 
     def run(self, entry, args, device):
-        if self.refuses(entry, args):
-            raise ValueError(f"no {entry} here")
-        if not hasattr(args, "out") or all(args.out.shape[: 1 + ("delta" in entry)]):
-            self.ran.add(entry)
+        self.ran.add(entry)
         super().run(entry, args, device)
 
 
@@ -37,29 +38,30 @@ def session(model):
         return [logits(model, x, cache) for x in ids(2, 9).split([5, 3, 1], 1)]
 
 
-def routed(refuses):
-    return selection.route_cpu_tensors(Limited(refuses), as_device=True)
+def routed(*lacks):
+    return selection.route_cpu_tensors(Limited(lacks), as_device=True)
 
 
-def refuses_fp32(entry, args):
-    return entry == "pk_gated_delta_chunk" and args.q.dtype == DTYPE_CODES[torch.float32]
+@pytest.fixture
+def refuses_fp32(monkeypatch):
+    monkeypatch.setitem(CHUNK.takes, "cpu", Takes(HALVES))
 
 
 @pytest.mark.parametrize("refused", [*sorted(MIXER), NORM, None])
 def test_only_what_the_backend_refuses_runs_the_stock_code(refused):
     stock, patched = pair()
-    with routed(lambda e, _: e == refused) as backend, warnings.catch_warnings(record=True) as seen:
+    with routed(refused) as backend, warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         torch.testing.assert_close(session(patched), session(stock), **CLOSE)
     assert backend.ran == {*MIXER, NORM} - (MIXER if refused in MIXER else {refused})
     reasons = [str(each.message) for each in seen if "transformers' code" in str(each.message)]
-    assert [f"no {refused} here" in reason for reason in reasons] == [True] * (refused in MIXER)
+    assert ["lacks the operator" in reason for reason in reasons] == [True] * (refused in MIXER)
 
 
 @pytest.mark.filterwarnings("ignore:the gated delta layers")
-def test_the_dtype_that_counts_is_autocasts():
+def test_the_dtype_that_counts_is_autocasts(refuses_fp32):
     stock, patched = pair()
-    with routed(refuses_fp32) as backend:
+    with routed() as backend:
         assert_same_gradients(gradients(patched), gradients(stock))
         assert not backend.ran & MIXER
         with torch.autocast("cpu", torch.bfloat16):
@@ -68,8 +70,8 @@ def test_the_dtype_that_counts_is_autocasts():
 
 
 @pytest.mark.filterwarnings("ignore:the gated delta layers")
-def test_packed_sequences_are_refused_and_never_run_together():
-    with routed(refuses_fp32), pytest.raises(ValueError, match="limits of this device's kernels"):
+def test_packed_sequences_are_refused_and_never_run_together(refuses_fp32):
+    with routed(), pytest.raises(ValueError, match="limits of this device's kernels"):
         pair()[1](ids(1, 9), cu_seq_lens_q=torch.tensor([0, 4, 9]))
 
 
@@ -80,25 +82,12 @@ def test_they_are_refused_on_a_device_where_the_stock_layer_would_ignore_them(mo
         layer(torch.empty(1, 9, 64, device="meta"), cu_seq_lens_q=torch.tensor([0, 4, 9]), novel=1)
 
 
-def test_a_full_device_is_not_remembered_as_a_refusal():
-    def is_full(*_):
-        raise torch.OutOfMemoryError
-
-    patched = pair()[1]
-    with routed(is_full) as backend:
-        with pytest.raises(torch.OutOfMemoryError):
-            session(patched)
-        backend.refuses = lambda *_: False
-        session(patched)
-    assert backend.ran == {*MIXER, NORM}
-
-
 def test_a_missing_plugin_is_named(monkeypatch):
     def missing(_):
         raise RuntimeError("pip install the plugin")
 
-    (stock, patched), backend = pair(), Limited(None)
-    monkeypatch.setattr(backend, "readable", missing)
+    (stock, patched), backend = pair(), Limited(())
+    monkeypatch.setattr(backend, "has", missing)
     with selection.route_cpu_tensors(backend), pytest.warns(UserWarning, match="pip install"):
         torch.testing.assert_close(gradients(patched), gradients(stock), rtol=0, atol=0)
 
@@ -110,7 +99,7 @@ def test_the_compiler_gets_the_backends_answer(refuses):
     stock, patched = (model.model.layers[0].linear_attn for model in pair())
     hidden = torch.randn(1, 5, 64)
     torch.compiler.reset()
-    with routed(lambda *_: refuses) as backend, torch.no_grad():
+    with routed(*MIXER if refuses else ()) as backend, torch.no_grad():
         output = torch.compile(patched, fullgraph=True, backend="eager")(hidden)
     torch.testing.assert_close(output, stock(hidden), **CLOSE)
     assert bool(backend.ran) != refuses
