@@ -24,6 +24,15 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="too slow for every change; pass --nightly"))
 
 
+@pytest.fixture(autouse=True)
+def fresh_memory_holds_nan(monkeypatch):
+    """On the CPU. The accelerators' emulators do the same."""
+    if cpu := sys.modules.get("prefillkit.ops.runtime.library.cpu"):
+        from tests.poison import poisoning
+
+        monkeypatch.setattr(cpu.CpuBackend, "launch", poisoning(cpu.CpuBackend.launch))
+
+
 @pytest.fixture
 def huge(request):
     if not request.config.getoption("huge"):

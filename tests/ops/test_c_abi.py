@@ -82,8 +82,8 @@ class Altered(CpuBackend):
 
 def with_new_field(value):
     def alter(args, _):
-        class Newer(type(args)):
-            _fields_ = (("added", ctypes.c_int64),)
+        class Newer(ctypes.Structure):
+            _fields_ = (*args._fields_, ("added", ctypes.c_int64))
 
         newer = Newer.from_buffer_copy(bytes(args) + bytes(8))
         newer.size, newer.added = ctypes.sizeof(Newer), value
@@ -286,6 +286,13 @@ def test_index_values_are_checked_unless_the_context_is_an_earlier_one(operator,
 def test_a_bad_c_call_gets_a_message(alter, message):
     with route_cpu_tensors(Altered(alter)), pytest.raises(ValueError, match=message):
         ops.causal_conv1d_qkv(**conv_call())
+
+
+def test_a_result_that_is_not_written_is_nan_in_these_tests():
+    backend = CpuBackend()
+    backend.library.pk_conv1d_qkv = lambda *_: 0
+    with route_cpu_tensors(backend):
+        assert all(result.isnan().all() for result in CONV(**conv_call()))
 
 
 class Measuring(CpuBackend):
