@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native as conv_native
 from prefillkit.ops.gated_norm import gated_norm
+from prefillkit.ops.runtime import torch_private
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from prefillkit.ops.runtime.pytorch import recording, replay
@@ -79,7 +80,7 @@ def in_full(function):
     """The function as it runs when nothing is replayed."""
 
     def call(**arguments):
-        with mock.patch.object(replay, "_is_observed", lambda: True):
+        with mock.patch.object(torch_private, "is_observed", lambda: True):
             return function(**arguments)
 
     return call

@@ -4,6 +4,7 @@ import ctypes
 
 import torch
 
+from .. import torch_private
 from .abi import Context
 from .backend import Backend
 from .plugins import find_plugin
@@ -12,9 +13,16 @@ from .plugins import find_plugin
 class CudaBackend(Backend):
     row_alignment = 16
 
+    def architecture(self, device: torch.device) -> int:
+        major, minor = torch.cuda.get_device_capability(device)
+        return 10 * major + minor
+
+    def unfit(self, device: torch.device) -> str | None:
+        found = self.architecture(device)
+        return f"it is sm_{found}, and the plugin needs sm_80 or later" if found < 80 else None
+
     def context(self, device: torch.device) -> Context:
-        # What torch.compile's kernels call. torch.cuda.current_stream builds an object each time.
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        stream = torch_private.cuda_stream(device)
         return Context(size=ctypes.sizeof(Context), stream=stream, device=device.index)
 
     def readable(self, tensor: torch.Tensor) -> torch.Tensor:

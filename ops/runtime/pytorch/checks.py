@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ..library.limits import FLOATS as FLOATS
+from ..torch_private import in_forward_mode
 from .replay import note_constant
 
 #: For small arguments, which `narrowed` converts if it must.
@@ -76,11 +77,6 @@ def check_input(
     check_shape(name, tensor, *shapes)
     if in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise ValueError(f"{name} has a tangent, but there is no forward mode; detach it")
-
-
-def in_forward_mode() -> bool:
-    """Whether forward-mode differentiation is on, as it is inside torch.func.jvp."""
-    return forward_ad._current_level >= 0
 
 
 def in_place_reason(instead: str) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..torch_private import add_batch_dim, in_torch_func, is_batched, is_exporting, remove_batch_dim
+
 _second_derivatives = ContextVar("second_derivatives", default=False)
 
 
@@ -23,12 +25,6 @@ def second_derivatives() -> Iterator[None]:
 
 def wanted(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def is_exporting() -> bool:
-    """An exported program holds a rule's forward operator, and loses the rule."""
-    # In torch 2.10, the function is true under torch.compile too. Later ones lack the flag.
-    return getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
 
 
 def like_each(*tensors: Tensor | None) -> list[Tensor]:
@@ -55,13 +51,12 @@ def _for_each_direction(
     backward: Callable[..., Sequence[Tensor | None]], grads: Sequence[Tensor], **arguments: Any
 ) -> list[Tensor]:
     """`is_grads_batched` can neither loop over an operator that returns a list nor take views."""
-    is_batched = torch._C._functorch.is_legacy_batchedtensor
     if torch.compiler.is_compiling() or not any(map(is_batched, grads)):
         return [t for t in backward(*grads, **arguments) if t is not None]
-    count = len(torch._remove_batch_dim(next(filter(is_batched, grads)), 1, 1, 0))
-    directions = zip(*(torch._remove_batch_dim(t, 1, count, 0) for t in grads), strict=True)
+    count = len(remove_batch_dim(next(filter(is_batched, grads)), 1, 1, 0))
+    directions = zip(*(remove_batch_dim(t, 1, count, 0) for t in grads), strict=True)
     found = zip(*(backward(*each, **arguments) for each in directions), strict=True)
-    return [torch._add_batch_dim(torch.stack(ts), 0, 1) for ts in found if ts[0] is not None]
+    return [add_batch_dim(torch.stack(ts), 0, 1) for ts in found if ts[0] is not None]
 
 
 def rule(
@@ -90,7 +85,7 @@ def rule(
             if torch.is_grad_enabled() and not ctx.twice:
                 raise RuntimeError(f"{name} has no second derivative; expected create_graph=False")
             is_plain = torch.is_grad_enabled() or (
-                not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
+                not torch.compiler.is_compiling() and in_torch_func()
             )
             results = _for_each_direction(in_torch if is_plain else backward, grads, **arguments)
             found = dict(zip((n for n in inputs if n in ctx.names), results, strict=True))
@@ -108,7 +103,7 @@ def rule(
         if torch.compiler.is_compiling():
             # The compiler refuses a tensor that comes twice.
             values, twice = [t.view_as(t) for t in tensors.values()], False
-        elif torch._C._are_functorch_transforms_active():
+        elif in_torch_func():
             raise ValueError(f"{name} does not run under torch.func; expected torch.autograd")
         else:
             values, twice = list(tensors.values()), _second_derivatives.get()

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from .. import torch_private
 from ..library.backend import Backend
 from ..library.selection import host_reads
 
@@ -21,11 +21,6 @@ _FEW = 2048
 #: recordings of about one step keep theirs.
 _passed: dict["Recording", list[Any]] = {}
 _MOST_PASSED = 32
-#: What torch.compile's own code compares, allocates and slices tensors with, past the dispatcher.
-#: They are private, and with a torch that lacks one, nothing is recorded.
-COMPILER_HELPERS: Any = getattr(torch._C._dynamo, "guards", None)
-if not {"TensorGuards", "_empty_strided_cpu", "_reinterpret_tensor"} <= {*dir(COMPILER_HELPERS)}:
-    COMPILER_HELPERS = None
 
 
 class Launch(NamedTuple):
@@ -78,7 +73,8 @@ class Recording:
         #: The arguments whose values are checked, if it is quicker to compare them with the last.
         self._read = read if all(host_reads(t) and t.numel() <= _FEW for t in checked) else None
         # A buffer may be returned as another dtype of the same size.
-        dtypes = {t.untyped_storage(): t.dtype for t in tree_leaves(results) if t is not None}
+        leaves = torch_private.tree_leaves(results)
+        dtypes = {t.untyped_storage(): t.dtype for t in leaves if t is not None}
         buffers = [t.view(dtypes.get(t.untyped_storage(), t.dtype)) for t in tape.buffers]
         self._allocators = [_allocator(t) for t in buffers]
         self._results = _views(results, buffers)
@@ -115,7 +111,7 @@ class Recording:
             words[word] = bases[base] + offset
         self._backend.run(self._entry, self._struct.from_buffer(words), self._device)
         for argument in self._written:
-            torch._C._increment_version((tensors[argument],))
+            torch_private.increment_version((tensors[argument],))
         return self._results(buffers)
 
     def _check(self, tensors: tuple[Tensor, ...]) -> None:
@@ -140,7 +136,7 @@ def _shares(a: Tensor, b: Tensor) -> bool:
 def _allocator(like: Tensor) -> Callable[[], Tensor]:
     shape = tuple(like.shape)
     if like.is_cpu:
-        return partial(COMPILER_HELPERS._empty_strided_cpu, shape, like.stride(), like.dtype)
+        return partial(torch_private.empty_strided_cpu, shape, like.stride(), like.dtype)
     return partial(torch.empty, shape, dtype=like.dtype, device=like.device)
 
 
@@ -206,5 +202,5 @@ def _views(result: object, buffers: list[Tensor]) -> Callable[[list[Tensor]], An
         raise _NotRepeatableError
     if geometry == (buffer.shape, buffer.stride(), 0):
         return itemgetter(index)
-    reinterpret = COMPILER_HELPERS._reinterpret_tensor
+    reinterpret = torch_private.reinterpret_tensor
     return lambda buffers: reinterpret(buffers[index], *geometry)

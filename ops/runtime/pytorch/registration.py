@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from .. import torch_private
 from . import replay, written_views
 
 _LIBRARY = torch.library.Library("prefillkit", "DEF")  # type: ignore[no-untyped-call]
@@ -31,6 +32,10 @@ def register(
         without: arguments that keep the kernel's defaults. Leaving out a pool gives a functional
             operator, which is the only kind that torch lets have an autograd rule.
     """
+    mode: Any = torch_private.FunctionalTensorMode
+    if writes and not isinstance(mode, type):
+        # A graph could write to the wrong place. What stands for the missing class refuses it.
+        fake = mode
     signature = inspect.signature(kernel)
     kept = [each for each in signature.parameters.values() if each.name not in without]
     names, fake_names = [each.name for each in kept], inspect.signature(fake).parameters
@@ -63,6 +68,6 @@ def register(
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     torch.library.register_fake(f"prefillkit::{name}", run_fake, lib=_LIBRARY)
     operator = getattr(torch.ops.prefillkit, name).default
-    if writes:
+    if writes and fake is not mode:
         written_views.pass_bases(operator, names, writes, _LIBRARY)
     return cast(_Kernel, operator)

@@ -10,6 +10,7 @@ Under the compiler, the profiler or any mode, every call takes the whole path.
 
 import ctypes
 import inspect
+import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache, wraps
@@ -18,16 +19,17 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
+from .. import torch_private
 from ..library import selection
 from ..library.backend import Backend
 from . import gradients
-from .recording import COMPILER_HELPERS, Launch, Recording, Tape
+from .recording import Launch, Recording, Tape
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+_IS_ON = os.environ.get("PREFILLKIT_REPLAY") != "0" and not torch_private.MISSING
 #: An operator forgets its calls when it has met this many kinds, or this many under one key.
 _MOST_KINDS, _MOST_VARIANTS = 512, 8
 #: A recording grows with the lists in its call, so this many entries count as one more kind. A call
@@ -85,7 +87,7 @@ def _guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     firsts = [identities.index(identity) for identity in identities]
     distinct, in_full = _picker(sorted(set(firsts))), _picker(firsts)
     # torch's test fails if it is given one tensor twice.
-    check: Callable[..., bool] = COMPILER_HELPERS.TensorGuards(
+    check: Callable[..., bool] = torch_private.TensorGuards(
         *distinct(tuple(tensors)), dynamic_dims_sizes=None, dynamic_dims_strides=None
     ).check
     if len(set(firsts)) == len(firsts):
@@ -101,7 +103,7 @@ def replayed(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         nonlocal kinds_met
-        if torch.compiler.is_compiling() or _is_observed() or _thread.tape is not None:
+        if torch.compiler.is_compiling() or torch_private.is_observed() or _thread.tape is not None:
             return function(*args, **kwargs)
         values: tuple[Any, ...] = (*args, *kwargs.values())
         # With the types, because True, 1 and 1.0 are equal but not all allowed.
@@ -144,20 +146,7 @@ def replayed(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     # torch.compile counts its recompilations for each code object.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return wraps(function)(call) if COMPILER_HELPERS else function
-
-
-def _is_observed() -> bool:
-    """Whether something expects to see the registered operator."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._autograd._profiler_enabled()
-        or torch.autograd.profiler._is_profiler_enabled
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
+    return wraps(function)(call) if _IS_ON else function
 
 
 def on_every_call(check: Callable[..., None], *arguments: object) -> None:

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+from ..torch_private import FunctionalTensorMode, get_base
 
 Written = Tensor | list[Tensor]
 #: In place of a rank, which is otherwise followed by the shape, the strides and the offset.
@@ -24,13 +25,11 @@ def pass_bases(
     """`operator` takes `names`, and then the geometry that `rebuild_views` reads."""
 
     def functionalize(mode: Any, _: Any, types: Any, values: Any, keywords: Any) -> Any:
-        from torch._higher_order_ops.auto_functionalize import get_base
-
         if len(values) == len(names):
             geometry: list[int | torch.SymInt] = []
 
             def base_of(view: Tensor) -> Tensor:
-                base: Tensor | None = get_base(view)  # type: ignore[no-untyped-call]
+                base: Tensor | None = get_base(view)
                 if base is None or base.dtype != view.dtype:
                     geometry.append(_NOT_A_VIEW)
                     return view

@@ -1,0 +1,109 @@
+"""Every private name of torch that the package uses. Any release of torch may rename one.
+
+A missing one never breaks the import. Either something slower takes its place, or only the feature
+that needs it raises.
+"""
+
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad, profiler
+from torch.nn.modules import module as hook_registry
+
+#: Those that this torch lacks. With any, replay is off.
+MISSING: list[str] = []
+
+
+def _find(name: str, otherwise: object = None) -> Any:
+    def refuse(*_: object, **__: object) -> NoReturn:
+        raise RuntimeError(f"this needs torch.{name}, which torch {torch.__version__} lacks")
+
+    try:
+        return resolve_name(f"torch.{name}")
+    except (AttributeError, ImportError):
+        MISSING.append(name)
+        return otherwise or refuse
+
+
+# What torch.compile's own code compares, allocates and slices tensors with, past the dispatcher.
+TensorGuards = _find("_C._dynamo.guards.TensorGuards")
+empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu")
+reinterpret_tensor = _find("_C._dynamo.guards._reinterpret_tensor")
+increment_version = _find("_C._increment_version")
+tree_leaves = _find("utils._pytree.tree_leaves")
+
+FunctionalTensorMode = _find("_subclasses.functional_tensor.FunctionalTensorMode")
+get_base = _find("_higher_order_ops.auto_functionalize.get_base")
+add_batch_dim, remove_batch_dim = _find("_add_batch_dim"), _find("_remove_batch_dim")
+# Without these two, torch itself refuses what they would have found.
+is_batched = _find("_C._functorch.is_legacy_batchedtensor", lambda _: False)
+in_torch_func = _find("_C._are_functorch_transforms_active", lambda: False)
+is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+takes_saving_hooks = _find("_C._autograd._saved_tensors_hooks_is_enabled")
+innermost_saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
+assert_async, grouped_mm = _find("_assert_async"), _find("_grouped_mm")
+has_avx512 = _find("cpu._is_avx512_supported", lambda: False)
+has_avx512_bf16 = _find("cpu._is_avx512_bf16_supported", lambda: False)
+
+_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_function_modes = _find("_C._is_torch_function_mode_enabled")
+_profiles = _find("_C._autograd._profiler_enabled")
+_find("autograd.profiler._is_profiler_enabled")
+_find("autograd.forward_ad._current_level")
+
+
+def is_observed() -> bool:
+    """Whether something expects to see the registered operator. Only replay may ask."""
+    by_mode = _dispatch_modes() or _function_modes() or in_torch_func() or is_tracing()
+    by_profiler = _profiles() or profiler._is_profiler_enabled
+    return bool(by_mode or by_profiler or forward_ad._current_level >= 0)
+
+
+def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation may be on, as it is inside torch.func.jvp."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def is_exporting() -> bool:
+    # In torch 2.10, the function is true under torch.compile too. Later ones lack the flag.
+    return getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def cuda_stream(device: torch.device) -> int:
+    # The public function builds an object each time.
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return int(raw(device.index) if raw else torch.cuda.current_stream(device).cuda_stream)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def own_parameters(layer: nn.Module) -> dict[str, Any]:
+    return layer._parameters
+
+
+def own_modules(layer: nn.Module) -> dict[str, Any]:
+    return layer._modules
+
+
+def set_members(layer: nn.Module, parameters: dict[str, Any], modules: dict[str, Any]) -> None:
+    layer._parameters, layer._modules = parameters, modules
+
+
+def hooks(layer: nn.Module | None, kind: str) -> dict[int, Callable[..., Any]]:
+    """Of a kind such as "forward_pre". With no layer, those that every module runs."""
+    owner, prefix = (hook_registry, "_global") if layer is None else (layer, "")
+    found: dict[int, Callable[..., Any]] = getattr(owner, f"{prefix}_{kind}_hooks")
+    return found
+
+
+def keyword_hooks(layer: nn.Module) -> list[Callable[..., Any]]:
+    return [layer._forward_pre_hooks[key] for key in layer._forward_pre_hooks_with_kwargs]
