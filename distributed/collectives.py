@@ -1,8 +1,7 @@
 """The few collectives that context parallelism needs."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,24 +10,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..ops.runtime.pytorch.gradients import wanted
+from .replica import check_in, naming_ranks, operator_call
 
-
-class ExchangeError(RuntimeError):
-    """A rank died or hung, so the group is of no more use."""
-
-
-class _Thread(threading.local):
-    #: Within `Replica.call`, this raises if another rank has failed instead of coming here.
-    check_in: Callable[[str], None] | None = None
-
-
-this_thread = _Thread()
-
-
-def check_in(exchange: str) -> None:
-    """Call this before a collective. Every rank of a replica must give the same description."""
-    if not torch.compiler.is_compiling() and this_thread.check_in is not None:
-        this_thread.check_in(exchange)
+_Collective = Callable[[Tensor, ProcessGroup], list[Tensor]]
 
 
 def all_gather(local: Tensor, group: ProcessGroup, *, in_place: bool = False) -> list[Tensor]:
@@ -64,7 +48,8 @@ class _Gather(torch.autograd.Function):
         shares, one_each = torch.stack(d_copies), [1] * len(d_copies)
         if shares.numel():
             # Unlike a reduce-scatter, this sums 16-bit values in fp32, and in a fixed order.
-            shares = all_to_all(shares, one_each, one_each, ctx.group)
+            with operator_call("the backward pass of a gather", ctx.group, dict):
+                shares = all_to_all(shares, one_each, one_each, ctx.group)
         return shares.sum(0), None
 
 
@@ -97,12 +82,36 @@ def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: Proces
     return output
 
 
-@contextmanager
-def naming_ranks(group: ProcessGroup) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise ExchangeError(
-            f"an exchange among ranks {dist.get_process_group_ranks(group)} failed: one of them "
-            f"died, or did not answer within init_mesh's timeout ({error})"
-        ) from error
+def sum_in_decode(total: Tensor, group: ProcessGroup, of: str) -> None:
+    """In place. This and the next make only calls that torch.compile can trace."""
+    _exchange_in_decode(f"a sum over {of}", _all_reduce, total, group)
+
+
+def gather_in_decode(local: Tensor, group: ProcessGroup, of: str) -> list[Tensor]:
+    return _exchange_in_decode(f"the gather of {of}", _all_gather, local, group)
+
+
+def _exchange_in_decode(
+    name: str, collective: _Collective, tensor: Tensor, group: ProcessGroup
+) -> list[Tensor]:
+    if torch.compiler.is_compiling():
+        return collective(tensor, group)
+    zeros = partial(torch.zeros, tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+    def run(values: Tensor) -> list[Tensor]:
+        with naming_ranks(group):
+            return collective(values, group)
+
+    check_in(name, blank=lambda: run(zeros()))
+    return run(tensor)
+
+
+def _all_reduce(total: Tensor, group: ProcessGroup) -> list[Tensor]:
+    dist.all_reduce(total, group=group)
+    return [total]
+
+
+def _all_gather(local: Tensor, group: ProcessGroup) -> list[Tensor]:
+    gathered = [torch.empty_like(local) for _ in range(group.size())]
+    dist.all_gather(gathered, local, group=group)
+    return gathered

@@ -4,6 +4,8 @@ Ranks exchange each piece's last few rows, its halo. The state at any piece's st
 of rows from the halos and the initial state, so autograd takes their gradients back the same way.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,10 +15,12 @@ from .. import ops
 from ..ops.runtime.pytorch.checks import FLOATS, check_input
 from .collectives import all_gather
 from .devices import upload
-from .gradients import any_rank_needs_gradients
-from .plan import PrefillPlan, bounds_of, checked_group, pieces_by_rank
+from .gradients import any_rank_needs_gradients, shared_by_operators
+from .plan import PrefillPlan, bounds_of, checked_group, joint_call, pieces_by_rank
+from .replica import outside_graphs
 
 
+@outside_graphs
 def cp_causal_conv1d_qkv(
     x: Tensor,
     weight: Tensor,
@@ -44,6 +48,32 @@ def cp_causal_conv1d_qkv(
     Returns:
         q, k and v for this rank's rows, and the [N, D, L] final state, which all ranks share.
     """
+    options: dict[str, Any] = {"q_dim": q_dim, "k_dim": k_dim, "v_dim": v_dim}
+    options |= {"head_dim": head_dim, "bias": bias, "out_dtype": out_dtype}
+    shared = {**options, "weight": weight, **shared_by_operators(initial_state)}
+    with joint_call("cp_causal_conv1d_qkv", plan, group, shared):
+        initial_state = _checked_state(x, weight, plan, initial_state)
+        halos = _halos(x, initial_state.shape[2], plan).to(initial_state.dtype)
+        needs_gradients = any_rank_needs_gradients((x, weight, bias, initial_state), plan, group)
+        if needs_gradients and not halos.requires_grad:
+            halos.requires_grad_()
+        starts, final_state = _states(initial_state, halos, plan, group)
+        q, k, v = ops.causal_conv1d_qkv(
+            x,
+            weight,
+            cu_seqlens=bounds_of(plan.q_lens),
+            initial_states=starts[..., 1 - weight.shape[-1] :],
+            **options,
+        )
+    if needs_gradients:
+        # A rank that uses only this still gets gradients for its weights, to sum with the others'.
+        final_state = final_state + q[:0].sum()
+    return q, k, v, final_state
+
+
+def _checked_state(
+    x: Tensor, weight: Tensor, plan: PrefillPlan, initial_state: Tensor | None
+) -> Tensor:
     check_input("x", x, FLOATS, None, (len(plan.rows), "D"))
     check_input("weight", weight, FLOATS, x.device, ("D", "W"), ("D", 1, "W"))
     sequences, channels, history = len(plan.piece_lens), x.shape[1], weight.shape[-1] - 1
@@ -56,28 +86,7 @@ def cp_causal_conv1d_qkv(
         raise ValueError(
             f"initial_state has {columns} columns, expected at least W - 1 = {history}"
         )
-
-    halos = _halos(x, columns, plan).to(initial_state.dtype)
-    needs_gradients = any_rank_needs_gradients((x, weight, bias, initial_state), plan, group)
-    if needs_gradients and not halos.requires_grad:
-        halos.requires_grad_()
-    starts, final_state = _states(initial_state, halos, plan, group)
-    q, k, v = ops.causal_conv1d_qkv(
-        x,
-        weight,
-        q_dim=q_dim,
-        k_dim=k_dim,
-        v_dim=v_dim,
-        head_dim=head_dim,
-        bias=bias,
-        cu_seqlens=bounds_of(plan.q_lens),
-        initial_states=starts[..., -history:],
-        out_dtype=out_dtype,
-    )
-    if needs_gradients:
-        # A rank that uses only this still gets gradients for its weights, to sum with the others'.
-        final_state = final_state + q[:0].sum()
-    return q, k, v, final_state
+    return initial_state
 
 
 def _halos(x: Tensor, columns: int, plan: PrefillPlan) -> Tensor:

@@ -8,11 +8,13 @@ from torch.distributed import ProcessGroup
 
 from ..ops.runtime.pytorch.checks import FLOATS, check_input
 from .collectives import refuse_second_derivative
-from .gradients import any_rank_needs_gradients
-from .plan import PrefillPlan
-from .split_rule import SplitRule
+from .gradients import any_rank_needs_gradients, shared_by_operators
+from .plan import PrefillPlan, joint_call
+from .replica import outside_graphs
+from .split_rule import SplitRule, Tokens
 
 
+@outside_graphs
 def cp_chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -43,6 +45,31 @@ def cp_chunk_gated_delta_rule(
     Returns:
         The output for this rank's rows, and the fp32 final state, which all ranks share.
     """
+    options = {
+        "scale": scale,
+        "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel,
+        "use_gate_in_kernel": use_gate_in_kernel,
+        "use_beta_sigmoid_in_kernel": use_beta_sigmoid_in_kernel,
+        "allow_neg_eigval": allow_neg_eigval,
+    }
+    tokens, replicated = (q, k, v, g, beta), (A_log, dt_bias, initial_state)
+    shared = {**options, "A_log": A_log, "dt_bias": dt_bias, **shared_by_operators(initial_state)}
+    with joint_call("cp_chunk_gated_delta_rule", plan, group, shared):
+        _check_inputs(tokens, plan, initial_state)
+        if len(plan.rows_per_rank) == 1:
+            rule = _rule(plan, group, options, A_log, dt_bias)
+            return rule.on_all_tokens(tokens, initial_state=initial_state, output_final_state=True)
+        needs_gradients = any_rank_needs_gradients((*tokens, *replicated), plan, group)
+        # This puts the call in the graph of a rank whose own inputs need no gradients.
+        anchor = torch.empty(0, device=q.device, requires_grad=needs_gradients)
+        results: tuple[Tensor, Tensor] = _AcrossRanks.apply(
+            plan, group, options, anchor, *tokens, *replicated
+        )
+    return results
+
+
+def _check_inputs(tokens: Tokens, plan: PrefillPlan, initial_state: Tensor | None) -> None:
+    q, k, v, g, beta = tokens
     check_input("q", q, FLOATS, None, (1, len(plan.rows), "Hk", "K"))
     check_input("k", k, (q.dtype,), q.device, tuple(q.shape))
     check_input("v", v, (q.dtype,), q.device, (1, len(plan.rows), "Hv", "V"))
@@ -52,24 +79,6 @@ def cp_chunk_gated_delta_rule(
     state_shape = (len(plan.piece_lens), v.shape[2], q.shape[3], v.shape[3])
     if initial_state is not None:
         check_input("initial_state", initial_state, FLOATS, q.device, state_shape)
-    options = {
-        "scale": scale,
-        "use_qk_l2norm_in_kernel": use_qk_l2norm_in_kernel,
-        "use_gate_in_kernel": use_gate_in_kernel,
-        "use_beta_sigmoid_in_kernel": use_beta_sigmoid_in_kernel,
-        "allow_neg_eigval": allow_neg_eigval,
-    }
-    tokens, replicated = (q, k, v, g, beta), (A_log, dt_bias, initial_state)
-    if len(plan.rows_per_rank) == 1:
-        rule = _rule(plan, group, options, A_log, dt_bias)
-        return rule.on_all_tokens(tokens, initial_state=initial_state, output_final_state=True)
-    needs_gradients = any_rank_needs_gradients((*tokens, *replicated), plan, group)
-    # This puts the call in the graph of a rank whose own inputs need no gradients.
-    anchor = torch.empty(0, device=q.device, requires_grad=needs_gradients)
-    results: tuple[Tensor, Tensor] = _AcrossRanks.apply(
-        plan, group, options, anchor, *tokens, *replicated
-    )
-    return results
 
 
 def _rule(
@@ -118,17 +127,20 @@ class _AcrossRanks(torch.autograd.Function):
         ]
         q, k, v, g, beta, A_log, dt_bias, state = inputs
         rule, tokens = _rule(plan, group, options, A_log, dt_bias), (q, k, v, g, beta)
-        if ctx.has_starts:
-            d_ends, d_initial = rule.state_gradients(tokens, d_output, d_final)
-            with torch.enable_grad():
-                results = rule.on_pieces(tokens, state.detach())
-            gradients = _gradients(results, (d_output, d_ends), inputs[:-1])
-            # Every rank has the whole of it, and the shares must add up to that.
-            gradients.append(d_initial.zero_() if plan.cp_rank else d_initial)
-        else:
-            with torch.enable_grad():
-                results = rule.on_all_tokens(tokens, initial_state=state, output_final_state=True)
-            gradients = _gradients(results, (d_output, d_final), inputs)
+        with joint_call("the backward pass of cp_chunk_gated_delta_rule", plan, group, {}):
+            if ctx.has_starts:
+                d_ends, d_initial = rule.state_gradients(tokens, d_output, d_final)
+                with torch.enable_grad():
+                    results = rule.on_pieces(tokens, state.detach())
+                gradients = _gradients(results, (d_output, d_ends), inputs[:-1])
+                # Every rank has the whole of it, and the shares must add up to that.
+                gradients.append(d_initial.zero_() if plan.cp_rank else d_initial)
+            else:
+                with torch.enable_grad():
+                    results = rule.on_all_tokens(
+                        tokens, initial_state=state, output_final_state=True
+                    )
+                gradients = _gradients(results, (d_output, d_final), inputs)
         wanted = zip([None] * 4 + gradients, ctx.needs_input_grad, strict=True)
         return tuple(gradient if is_wanted else None for gradient, is_wanted in wanted)
 

@@ -12,6 +12,12 @@ from .devices import message_device
 from .plan import PrefillPlan, checked_group
 
 
+def shared_by_operators(initial_state: object) -> dict[str, object]:
+    """What decides which exchanges an operator makes, besides its plan."""
+    shape = tuple(initial_state.shape) if isinstance(initial_state, Tensor) else None
+    return {"grad mode": torch.is_grad_enabled(), "initial_state": shape}
+
+
 def any_rank_needs_gradients(
     inputs: Iterable[object], plan: PrefillPlan, group: ProcessGroup | None
 ) -> bool:

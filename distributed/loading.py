@@ -44,7 +44,8 @@ def from_pretrained(
         "split": split,
         "exchange": exchange,
     }
-    with replica.call("from_pretrained", lambda: {k: repr(v) for k, v in options.items()}):
+    fields = {name: repr(value) for name, value in options.items()}
+    with replica.call("from_pretrained", lambda: fields, interruptible=True):
         check_transformers_version()
         from ..models.checkpoints.files import Files
         from .models.loader import load

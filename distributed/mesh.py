@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..models.checks import check_choice, check_count
-from .devices import device_of, served_types
-from .replica import Replica, lone_group
+from .devices import device_of
+from .replica import Replica, replica_of_group
 
 DIMENSIONS = ("dp", "cp", "tp")
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -87,8 +87,7 @@ def _world(timeout: float | timedelta | None) -> Replica:
     # A bad timeout is refused within the call, where the other ranks hear of it.
     with suppress(TypeError, ValueError):
         limit = _as_timedelta(timeout)
-    served = served_types(_default_group())
-    return Replica(_default_group(), lone_group(), "cpu" if "cpu" in served else served[0], limit)
+    return replica_of_group(_default_group(), limit)
 
 
 def _default_group() -> dist.ProcessGroup:

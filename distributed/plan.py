@@ -1,7 +1,8 @@
 """Which rank computes which rows of a prefill. Any engine can use this; it needs only torch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -11,8 +12,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..models.checks import check_choice, check_count
+from ..ops.runtime.pytorch.gradients import wanted
+from .checksums import contents
 from .collectives import all_gather_uneven
 from .devices import upload
+from .replica import Fields, operator_call, outside_graphs
 
 SPLITS = ("contiguous", "zigzag")
 
@@ -45,28 +49,42 @@ class PrefillPlan:
     rows_per_rank: tuple[int, ...]
     cp_rank: int
     split: str
+    _prefix_lens: Tensor | None = field(default=None, repr=False)
 
     def shard(self, hidden: Tensor, dim: int = 0) -> Tensor:
         """This rank's rows of a tensor that has every global row along `dim`."""
         _check_rows("hidden", hidden, dim, len(self.restore))
         return hidden.index_select(dim, upload(self.rows, hidden.device))
 
+    @outside_graphs
     def gather(self, local: Tensor, group: ProcessGroup | None, dim: int = 0) -> Tensor:
         """All ranks' rows in global order. Every rank of the CP group must call this.
 
         As in torch.distributed, a `group` of None is the default one. If `local` requires grad, it
         must on every rank, and each rank's rows get the sum of all ranks' gradients.
         """
-        _check_rows("local", local, dim, len(self.rows))
-        if group is None and len(self.rows_per_rank) == 1:
-            return local
-        parts = all_gather_uneven(local, self.rows_per_rank, checked_group(self, group), dim)
-        return torch.cat(parts, dim).index_select(dim, upload(self.restore, local.device))
+        needs_gradients = isinstance(local, Tensor) and wanted(local)
+        options = {"whether local requires grad": needs_gradients}
+        with joint_call("plan.gather", self, group, options):
+            _check_rows("local", local, dim, len(self.rows))
+            if group is None and len(self.rows_per_rank) == 1:
+                return local
+            parts = all_gather_uneven(local, self.rows_per_rank, checked_group(self, group), dim)
+            return torch.cat(parts, dim).index_select(dim, upload(self.restore, local.device))
 
     @cached_property
     def _own_lens(self) -> list[int]:
         """`q_lens`, read from its device once for all layers."""
         return self.q_lens.tolist()
+
+    @cached_property
+    def _fields(self) -> Fields:
+        """What is the same in every rank's plan."""
+        return {
+            "the plan's split": self.split,
+            "the plan's q_lens": contents(self.piece_lens.sum(1)),
+            "the plan's prefix_lens": _describe(self._prefix_lens),
+        }
 
 
 def plan_prefill(
@@ -120,6 +138,7 @@ def plan_prefill(
         rows_per_rank=tuple(sizes_by_rank.sum((1, 2)).tolist()),
         cp_rank=cp_rank,
         split=split,
+        _prefix_lens=prefixes.clone(),
     )
 
 
@@ -152,6 +171,28 @@ def checked_group(plan: PrefillPlan, group: ProcessGroup | None) -> ProcessGroup
             f"but the plan is for rank {plan.cp_rank} of {len(plan.rows_per_rank)}"
         )
     return group
+
+
+def joint_call(
+    name: str, plan: PrefillPlan, group: ProcessGroup | None, shared: Mapping[str, object]
+) -> AbstractContextManager[None]:
+    """An operator's call, whose ranks must have the same plan and `shared` arguments."""
+    group = dist.group.WORLD if group is None else group
+    if len(plan.rows_per_rank) == 1 or not isinstance(group, ProcessGroup):
+        return nullcontext()
+
+    def describe() -> Fields:
+        checked_group(plan, group)
+        return {**plan._fields, **{key: _describe(value) for key, value in shared.items()}}
+
+    return operator_call(name, group, describe)
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return str(value)
+    # Reading an accelerator's values would wait for it.
+    return contents(value) if value.is_cpu else f"{tuple(value.shape)} {value.dtype}"
 
 
 def _starts(sizes: Tensor) -> Tensor:

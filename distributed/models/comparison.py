@@ -8,14 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, PreTrainedConfig
 
 from ...models.caches import is_recording
-from ..replica import Fields
+from ..collectives import all_gather
+from ..replica import Fields, RankMismatchError, Replica
 
 _LONGEST_TEXT = 80
 # Elements that are copied to the CPU at a time.
 _CHUNK = 2**20
+# Of each cached token's key. Another token moves them by about their own size.
+_SAMPLED_CHANNELS, _LARGEST_ROUNDING = 8, 0.5
+# Settings that change no result, or only through the weights.
+_ABOUT_THE_CHECKPOINT = ("architectures", "dtype", "quantization_config", "transformers_version")
 
 
 def describe_call(
@@ -60,6 +65,36 @@ def describe(value: Any, floats: bool = True) -> str:
     if len(text) > _LONGEST_TEXT:
         return f"{text[:_LONGEST_TEXT]}... with checksum {zlib.crc32(text.encode())}"
     return text
+
+
+def describe_config(config: PreTrainedConfig, prefix: str = "config.") -> Fields:
+    fields: dict[str, int | str | None] = {}
+    for name, value in vars(config).items():
+        if isinstance(value, PreTrainedConfig):
+            fields |= describe_config(value, f"{prefix}{name}.")
+        elif not name.startswith("_") and name not in _ABOUT_THE_CHECKPOINT:
+            fields[prefix + name] = describe(value)
+    return fields
+
+
+def require_like_caches(cache: Cache, replica: Replica) -> None:
+    """Raise on every rank if CP ranks have cached different tokens, as far as a sample shows.
+
+    Each rank computes a decoded token's keys by itself, so they may differ by rounding.
+    """
+    if replica.cp.size() == 1 or not cache.get_seq_length():
+        return
+    every_keys = (getattr(layer, "keys", None) for layer in cache.layers)
+    keys = next((k for k in every_keys if isinstance(k, Tensor) and k.dim() == 4), None)
+    sample = torch.zeros(0) if keys is None else keys.detach()[:, 0, :, :_SAMPLED_CHANNELS].float()
+    first, *others = all_gather(sample.to(replica.device), replica.cp)
+    limit = _LARGEST_ROUNDING * first.abs().sum() / first.count_nonzero().clamp_min(1)
+    differs = any(bool(((other - first).abs() > limit).any()) for other in others)
+    if not replica.holds_on_all("the caches are alike", not differs):
+        raise RankMismatchError(
+            "the ranks' caches hold different tokens, or come from different weights: discard "
+            "them, and in a decode loop of your own give every rank the same tokens"
+        )
 
 
 def records_past(cache: Cache) -> bool:

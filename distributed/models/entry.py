@@ -1,7 +1,8 @@
 """Where a forward enters a parallelized model, and the ranks first compare their arguments."""
 
 import inspect
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,11 +11,11 @@ from transformers import Cache
 
 from ...models.caches import CACHE_KEYWORD
 from ...models.patching.stand_in import Forward
-from ..collectives import this_thread
 from ..replica import Fields
-from .comparison import describe_call, records_past
+from .comparison import describe, describe_call, describe_config, records_past, require_like_caches
 from .family import Parallelism
 from .obstacles import adapter_state
+from .weights import require_same_weights
 
 # A step this short, on a cache that can roll back, is speculative verification.
 MAX_VERIFIED_TOKENS = 64
@@ -43,7 +44,7 @@ class Entry(Forward):
     def _with_other_ranks(
         self, given: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        with joint_forward(self.model, given):
+        with joint_forward(self.model, given, self.layer):
             # The stock forward words the error for an argument too many.
             is_malformed = len(given) < len(args) + len(kwargs)
             if is_malformed or is_decode(tokens_in(given), cache_in(given)):
@@ -57,36 +58,66 @@ class Entry(Forward):
         return self.stock(**given)
 
 
-def joint_forward(model: Any, given: dict[str, Any], of: str = "") -> AbstractContextManager[None]:
-    """The call of the replica that a forward with these arguments is."""
+@contextmanager
+def joint_forward(
+    model: Any, given: dict[str, Any], entered: nn.Module | None, *, is_draft: bool = False
+) -> Iterator[None]:
+    """The call of the replica that a forward with these arguments is.
+
+    Args:
+        entered: the module that is called: the model, a part of it or its draft. None if compiled.
+    """
     parallelism: Parallelism = model._parallelism
     replica, tokens, cache = parallelism.replica, tokens_in(given), cache_in(given)
-    is_outermost = not replica.is_in_call()
+    is_outermost, is_step = not replica.is_in_call(), is_decode(tokens, cache)
+    if is_step and (not parallelism.decodes_together or replica.is_in_routine()):
+        yield
+        return
 
-    def describe_step() -> Fields:
+    def describe_forward() -> Fields:
         named = {**given, "past_key_values": None, CACHE_KEYWORD: cache}
-        return describe_call(named, tokens, cache, "the number of new tokens", is_outermost)
+        fields = {**describe_call(named, tokens, cache, "the number of new tokens", is_outermost)}
+        if is_step:
+            return {**fields, "autocast": _autocast(model), "the adapters": adapter_state(model)}
+        if entered is model and not is_outermost:
+            # Within `generate`, PEFT puts a learnt prompt there.
+            fields["inputs_embeds"] = describe(given.get("inputs_embeds"))
+        return {**fields, **describe_model(model)}
 
-    def describe_prefill() -> Fields:
-        return {**describe_step(), **describe_model(model)}
+    name = ("a decode step" if is_step else "a prefill") + (" of the draft" if is_draft else "")
+    with replica.call(name, describe_forward):
+        if replica.size > 1:
+            for each in (model, entered) if is_draft and entered is not None else (model,):
+                if replica.is_first_in_call(each):
+                    require_same_weights(each, replica, in_decode=is_step and is_outermost)
+            if not is_step and replica.is_first_in_call("caches") and isinstance(cache, Cache):
+                require_like_caches(cache, replica)
+        with replica.routine(_kind_of_step(model, given, entered)) if is_step else nullcontext():
+            yield
 
-    if not is_decode(tokens, cache):
-        return replica.call(f"a prefill{of}", describe_prefill)
-    if not parallelism.decodes_together or (not is_outermost and this_thread.check_in is None):
-        return nullcontext()
-    # A meeting before each of its sums would double a step's exchanges.
-    return replica.call(f"a decode step{of}", describe_step, watched=False)
+
+def _kind_of_step(model: Any, given: dict[str, Any], entered: nn.Module | None) -> Hashable:
+    """All that the shapes and dtypes of a decode step's exchanges depend on."""
+    if entered is None:
+        return None
+    kept = given.get("logits_to_keep")
+    rows = tuple(kept.shape) if isinstance(kept, Tensor) else describe(kept)
+    return type(entered).__name__, tokens_in(given).shape, rows, model.dtype, _autocast(model)
+
+
+def _autocast(model: Any) -> str:
+    device = model._parallelism.replica.device.type
+    return str(torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None)
 
 
 def describe_model(model: Any) -> Fields:
     parallelism: Parallelism = model._parallelism
-    device = parallelism.replica.device.type
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     return {
         "the model": f"{type(model).__name__} in {model.dtype}",
         "split and exchange": f"{parallelism.split} and {parallelism.exchange}",
-        "autocast": str(autocast),
+        "autocast": _autocast(model),
         "the active adapters": adapter_state(model),
+        **describe_config(model.config),
     }
 
 

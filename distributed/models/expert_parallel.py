@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ...models.experts import WholeExperts
 from ...models.quantized import Format
-from ..collectives import all_to_all, check_in, naming_ranks
+from ..collectives import all_to_all, sum_in_decode
 from ..replica import Replica
 from .family import Forwards
+from .shares import mark_share
 
 
 class SpreadExperts(WholeExperts):
@@ -24,14 +24,13 @@ class SpreadExperts(WholeExperts):
     ) -> None:
         super().__init__(stacked, own_experts(stacked, replica, over_cp=True), format_of)
         self._replica = replica
+        mark_share(self, is_unique=True)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """For tokens that every CP rank has."""
         total: Tensor = self.weighted_sum(hidden, choices, weights).contiguous()
-        check_in("a sum over the experts' ranks")
-        with naming_ranks(self._replica.cp):
-            dist.all_reduce(total, group=self._replica.cp)
+        sum_in_decode(total, self._replica.cp, "the experts' ranks")
         return total.to(hidden.dtype)
 
     def split_forward(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:

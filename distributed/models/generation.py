@@ -4,7 +4,9 @@ Ranks can pick different tokens, even greedily, and would then cache different s
 """
 
 import inspect
+from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -19,6 +21,8 @@ from .comparison import describe_call
 from .entry import cache_in, describe_model, is_decode, joint_forward, tokens_in
 
 _Method = Callable[..., Any]
+
+_stream: ContextVar["_AgreedStream | None"] = ContextVar("stream", default=None)
 
 
 def share_generation(model: Any) -> None:
@@ -42,7 +46,14 @@ def _generate(model: Any, stock: _Method, /, *args: Any, **kwargs: Any) -> Any:
     with model._parallelism.replica.call("generate", partial(_describe, model, args, kwargs)):
         if kwargs.get("cache_implementation") == "paged":
             raise ValueError("cache_implementation='paged' is not supported: it packs sequences")
-        return stock(*args, **kwargs)
+        relay, replica = None, model._parallelism.replica
+        if kwargs.get("streamer") is not None and replica.cp.rank() + replica.tp.rank() > 0:
+            relay = kwargs["streamer"] = _AgreedStream(kwargs["streamer"])
+        outer = _stream.set(relay)
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            _stream.reset(outer)
 
 
 def _describe(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Fields:
@@ -71,7 +82,7 @@ def _get_compiled_call(model: Any, stock: _Method, /, *args: Any, **kwargs: Any)
         ids = inputs.get("input_ids")
         if ids is None or ids.shape[1] != 1 or not is_decode(ids, cache_in(inputs)):
             return model(**inputs)
-        with joint_forward(model, inputs):
+        with joint_forward(model, inputs, None):
             return compiled(**inputs)
 
     return call
@@ -94,6 +105,8 @@ def _get_logits_processor(
     # Beams and drafts reach the cache before the stopping criteria see their tokens.
     if config.get_generation_mode() not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
         processors.append(_AgreedScores(replica))
+    elif stream := _stream.get():
+        stream.replaces_tokens = True
     return processors
 
 
@@ -126,7 +139,42 @@ class _AgreedTokens(StoppingCriteriaList):
         done = super().__call__(input_ids, scores, **kwargs)
         agreed = self.replica.agree(torch.stack([input_ids[:, -1], done.long()]))
         input_ids[:, -1] = agreed[0]
+        if stream := _stream.get():
+            stream.agreed(agreed[0])
         return agreed[1].bool()
+
+
+class _AgreedStream:
+    """Gives a streamer the first rank's tokens in the place of those that this rank picked.
+
+    Whether `generate` streams a token before or after it is agreed depends on the release.
+    """
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer = streamer
+        self.replaces_tokens = False  # Not the prompt's, nor those picked from agreed scores.
+        self._tokens: deque[Tensor] = deque()
+        self._owed = 0
+
+    def put(self, tokens: Tensor) -> None:
+        if self.replaces_tokens:
+            self._owed += 1
+            self._pass_on()
+        else:
+            self._streamer.put(tokens)
+
+    def agreed(self, tokens: Tensor) -> None:
+        if self.replaces_tokens:
+            self._tokens.append(tokens)
+            self._pass_on()
+
+    def end(self) -> None:
+        self._streamer.end()
+
+    def _pass_on(self) -> None:
+        while self._owed and self._tokens:
+            self._owed -= 1
+            self._streamer.put(self._tokens.popleft().cpu())
 
 
 class _AgreedScores(LogitsProcessor):

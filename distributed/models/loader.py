@@ -31,6 +31,7 @@ from .expert_parallel import whole_experts
 from .family import Family
 from .install import install, refuse_saving
 from .new_releases import check_split_layers
+from .shares import mark_share
 from .tensor_parallel import Sharder
 
 
@@ -103,7 +104,8 @@ def pack_linears(
         cut = cuts.get(f"{name}.weight")
         if format := format_of(f"{name}.weight"):
             dim = cut and cut.dim
-            pack_linear(model, name, format, splits=(dim == 0, dim == 1))
+            if pack_linear(model, name, format, splits=(dim == 0, dim == 1)) and cut:
+                mark_share(model.get_submodule(name))
 
 
 def _within(module: str, format_of: Callable[[str], Format | None], name: str) -> Format | None:

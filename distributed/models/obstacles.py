@@ -68,3 +68,11 @@ def adapter_state(model: nn.Module) -> str | None:
         return None
     layer: Any = next((m for m in model.modules() if hasattr(m, "_disable_adapters")), None)
     return None if layer is None or layer.disable_adapters else describe(layer.active_adapters)
+
+
+def adapter_settings(module: nn.Module) -> dict[str, str]:
+    """What decides, besides its weights, what one of PEFT's layers adds."""
+    if not hasattr(type(module), "disable_adapters") or not hasattr(module, "_disable_adapters"):
+        return {}
+    names = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
+    return {name: describe(getattr(module, name, None)) for name in names}

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...models.checkpoints.filling import Cut
@@ -18,9 +17,11 @@ from ...models.experts import WholeExperts
 from ...models.patching.modules import has_stock_forward, is_stock
 from ...models.patching.tokenwise import TokenwiseHook
 from ...models.quantized import PackedLinear
-from ..collectives import check_in
+from ..checksums import contents
+from ..collectives import gather_in_decode, sum_in_decode
 from ..replica import Replica
 from .obstacles import name_in
+from .shares import mark_share
 
 
 class Sharder:
@@ -107,6 +108,7 @@ class Sharder:
         """Keep a slice of every stacked expert, for equal work, or else some whole ones."""
         if isinstance(experts, WholeExperts):
             self.later(experts.keep, range(self.rank, experts.num_experts, self.size))
+            self.later(mark_share, experts)
         else:
             self.divide(experts, "intermediate_dim")
             self.parameter(experts, "gate_up_proj", 1, [experts.intermediate_dim] * 2)
@@ -136,6 +138,9 @@ class Sharder:
         parts = [whole.narrow(cut.dim, *span) for span in cut.spans(whole.shape[cut.dim])]
         share = torch.cat(parts, cut.dim)
         self._cuts[module, name] = cut
+        origins = mark_share(module).origins
+        if not whole.is_meta:
+            origins[name] = contents(share), contents(whole)
         module.register_parameter(name, nn.Parameter(share, requires_grad=False))
 
     def require_stock(self, module: nn.Module) -> None:
@@ -154,13 +159,9 @@ class Sharder:
 
 def _sum(replica: Replica, module: nn.Module, args: object, partial_sum: Tensor) -> Tensor:
     total = partial_sum.contiguous()
-    check_in("a sum over TP")
-    dist.all_reduce(total, group=replica.tp)
+    sum_in_decode(total, replica.tp, "TP")
     return total
 
 
 def _concatenate(replica: Replica, module: nn.Module, args: object, share: Tensor) -> Tensor:
-    shares = [torch.empty_like(share) for _ in range(replica.tp.size())]
-    check_in("the gather of the logits")
-    dist.all_gather(shares, share, group=replica.tp)
-    return torch.cat(shares, dim=-1)
+    return torch.cat(gather_in_decode(share, replica.tp, "the logits"), dim=-1)

@@ -57,6 +57,7 @@ def fake_gpu():
         FakeGpu() as gpu,
         mock.patch("torch.cuda.is_current_stream_capturing", return_value=False),
         mock.patch.object(dist, "all_gather"),
+        Replica(lone_group(), lone_group(), "cpu").call("a prefill", dict),
     ):
         yield gpu
 

@@ -120,8 +120,12 @@ def test_convolution(world, cp, split, history):
 def sent_for(tokens):
     plan, group = plan_for([tokens], "contiguous")
     x, inputs = torch.randn(len(plan.rows), 128), rule_inputs(len(plan.rows))
-    sent = traffic(lambda: cp_causal_conv1d_qkv(x, torch.randn(128, 4), plan, group, **DIMS))
-    return sent + traffic(lambda: cp_chunk_gated_delta_rule(*inputs, plan, group))
+    sent = traffic(lambda: cp_causal_conv1d_qkv(x, torch.ones(128, 4), plan, group, **DIMS))
+    sent += traffic(lambda: cp_chunk_gated_delta_rule(*inputs, plan, group))
+    # A meeting at each call's start and before each exchange, and two at its end.
+    exchanges = [call for call in sent if call != ("all_gather", 8)]
+    assert len(sent) == 2 * len(exchanges) + 2 * 3
+    return exchanges
 
 
 @pytest.mark.parametrize("tokens", [100, 2000])

@@ -1,5 +1,6 @@
 """transformers' `generate` on a parallelized model."""
 
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -86,6 +87,21 @@ def test_a_rank_that_picks_other_tokens_is_overruled(world, stray, beams):
         assert_same(cache, results[0][1])
 
 
+def streamed(**options):
+    streamer = mock.Mock()
+    stray = [lambda ids, scores: -scores if dist.get_rank() else scores]
+    call = {"max_new_tokens": 5, "logits_processor": stray, "streamer": streamer}
+    sequences = parallel().generate(tokens(1, 9), **call, **options)
+    streamer.end.assert_called_once()
+    put = [call.args[0].flatten() for call in streamer.put.call_args_list]
+    assert torch.cat(put).equal(sequences[0])
+
+
+def test_every_ranks_streamer_gets_the_agreed_tokens(world):
+    world(2).run(streamed)
+    world(2).run(partial(streamed, prompt_lookup_num_tokens=2))
+
+
 def sample_without_consensus():
     with mock.patch.object(Replica, "agree", lambda self, value: value):
         return generate_on_rank("sampling", cp=2)
@@ -103,7 +119,7 @@ def calls_for(new_tokens):
 
 def test_decode_sends_only_its_tokens_and_a_sign_of_life(world):
     short, long = (world(2).run(calls_for, count)[0] for count in (1, 4))
-    assert long == short + [("broadcast", 2 * 2 * 8), ("all_gather", 8)] * 3
+    assert long == short[:-2] + [("all_gather", 8), ("broadcast", 2 * 2 * 8)] * 3 + short[-2:]
 
 
 def generate_compiled(cp):

@@ -65,7 +65,8 @@ class MtpDraft(Draft):
         """
         parallelism = parallelism_of(target_in(model))
         replica = parallelism.replica if parallelism and parallelism.loaded_together else None
-        with replica.call("the draft's from_pretrained", dict) if replica else nullcontext():
+        name = "the draft's from_pretrained"
+        with replica.call(name, dict, interruptible=True) if replica else nullcontext():
             return super().from_pretrained(
                 name_or_folder, model, revision=revision, token=token, cache_dir=cache_dir
             )
@@ -79,7 +80,7 @@ class MtpDraft(Draft):
         ids, streams = (getattr(given.get(name), "shape", ()) for name in ("input_ids", "streams"))
         if ids[1:2] != streams[1:2] or ids[1:2] == (1,):
             given["streams"] = None
-        with joint_forward(self.target, given, " of the draft"):
+        with joint_forward(self.target, given, self, is_draft=True):
             return super().forward(*args, **kwargs)
 
     def agree(self, step: str, tokens: Tensor, consensus: bool) -> Tensor:
