@@ -2,22 +2,15 @@
 
 import ctypes
 
-from prefillkit.ops.runtime.library.abi import DTYPE_CODES
+from ci.emulators.cpu.relayed import extent
 from prefillkit.ops.transpose_quant.native import padded
-
-ITEM_SIZES = {code: dtype.itemsize for dtype, code in DTYPE_CODES.items()}
 
 
 def outputs(args):
     """The address and bytes of each result that a call must write in full."""
     names = [name for name, _ in args._fields_]
     for name in {"out", "final_state", "mixing", *(f"grad_{n}" for n in names)}.intersection(names):
-        view = getattr(args, name)
-        if view.data:
-            last = sum(
-                max(n - 1, 0) * step for n, step in zip(view.shape, view.stride, strict=True)
-            )
-            yield view.data, (last + 1) * ITEM_SIZES[view.dtype]
+        yield getattr(args, name).data, extent(getattr(args, name))
     if getattr(args, "experts", 0):
         for n, rows in enumerate(padded(args.tokens_per_expert[: args.experts])):
             size = rows * args.x.shape[1]

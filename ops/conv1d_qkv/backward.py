@@ -1,12 +1,13 @@
 """The convolution's registered backward operator, and its autograd rule."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..runtime.library.selection import backend_for
-from ..runtime.pytorch import gradients, indices
+from ..runtime.pytorch import gradients
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from . import native
@@ -14,12 +15,7 @@ from .plain_backward import conv1d_qkv_gradients
 
 ENTRY = EntryPoint("pk_conv1d_qkv_backward", __file__, "causal_conv1d_qkv_backward")
 _INPUTS = ("x", "weight", "bias", "initial_states")
-
-
-def _allocate(
-    x: Tensor, weight: Tensor, bias: Tensor | None, initial_states: Tensor | None
-) -> list[Tensor]:
-    return gradients.like_each(x, weight, bias, initial_states)
+_allocate = partial(gradients.like_each, _INPUTS)
 
 
 def _kernel(
@@ -38,15 +34,13 @@ def _kernel(
     initial_states: Tensor | None,
 ) -> list[Tensor]:
     fields = dict(locals())
-    backend, outputs = backend_for(x.device), _allocate(x, weight, bias, initial_states)
-    if not backend.has(ENTRY.name):
+    outputs = _allocate(**fields)
+    if not backend_for(x.device).has(ENTRY.name):
         return gradients.filled(outputs, conv1d_qkv_gradients(**fields))
 
     del fields["out_dtype"]
-    for name in ("x", "grad_q", "grad_k", "grad_v"):
-        fields[name] = backend.readable(fields[name])
-    fields["cu_seqlens"] = indices.on_device(cu_seqlens, x.device)
-    ENTRY(backend, x.device, **fields, **gradients.fields_of(_INPUTS, fields, outputs))
+    fields |= gradients.fields_of(_INPUTS, fields, outputs)
+    ENTRY(x.device, rows=("x", "grad_q", "grad_k", "grad_v"), **fields)
     return outputs
 
 

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ..runtime.library.limits import HALVES, Takes
-from ..runtime.library.selection import backend_for
 from ..runtime.pytorch import indices
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
@@ -13,9 +12,8 @@ from ..runtime.pytorch.replay import on_every_call
 SILU = 1
 L2NORM = 2
 MOST_CHANNELS = 2**24
-ENTRY = EntryPoint(
-    "pk_conv1d_qkv", __file__, "causal_conv1d_qkv", cuda=Takes(), ascend=Takes(HALVES, head_dim=128)
-)
+_ON_ASCEND = Takes(HALVES, head_dim=128)
+ENTRY = EntryPoint("pk_conv1d_qkv", __file__, "causal_conv1d_qkv", cuda=Takes(), ascend=_ON_ASCEND)
 
 
 def _check_verification(
@@ -73,8 +71,7 @@ def _kernel(
     out_dtype: torch.dtype = torch.float32,
     initial_states: Tensor | None = None,
 ) -> Tensor:
-    device, width = x.device, weight.shape[1]
-    backend = backend_for(device)
+    fields, width = dict(locals()), weight.shape[1]
     on_every_call(indices.check_bounds, cu_seqlens, x.shape[1])
     if initial_states is not None:
         # The kernels take a history only as a pool, which they overwrite.
@@ -89,26 +86,9 @@ def _kernel(
         elif history == "first":
             conv_states = conv_states.narrow(2, 0, width - 1)
 
-    out = _allocate(x, out_dtype)
-    ENTRY(
-        backend,
-        device,
-        x=backend.readable(x),
-        weight=weight,
-        q_dim=q_dim,
-        k_dim=k_dim,
-        head_dim=head_dim,
-        flags=flags,
-        bias=bias,
-        cu_seqlens=indices.on_device(cu_seqlens, device),
-        conv_states=conv_states,
-        cache_indices=indices.on_device(cache_indices, device),
-        has_initial_state=indices.on_device(has_initial_state, device),
-        all_have_state=all_have_state,
-        num_accepted_tokens=indices.on_device(num_accepted_tokens, device),
-        pad_slot_id=pad_slot_id,
-        out=out,
-    )
+    del fields["history"], fields["out_dtype"], fields["initial_states"]
+    fields |= {"conv_states": conv_states, "all_have_state": all_have_state}
+    ENTRY(x.device, rows=["x"], out=(out := _allocate(x, out_dtype)), **fields)
     return out
 
 

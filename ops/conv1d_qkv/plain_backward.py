@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from ..runtime.pytorch.reference import as_list, compute_dtype, l2norm_gradient, silu_slope
+from ..runtime.pytorch.plain import as_list, compute_dtype, l2norm_gradient, silu_slope
 from .native import L2NORM, SILU
 
 

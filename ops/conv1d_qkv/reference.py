@@ -6,13 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.pytorch.checks import Flags, Indices
-from ..runtime.pytorch.reference import (
-    compute_dtype,
-    l2norm,
-    per_sequence,
-    sequence_rows,
-    slot_table,
-)
+from ..runtime.pytorch.plain import compute_dtype, l2norm, per_sequence, sequence_rows, slot_table
 
 
 def causal_conv1d_qkv(

@@ -1,10 +1,12 @@
 """The chunked rule's registered backward operator, and its autograd rule."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from ..runtime.library.selection import backend_for
-from ..runtime.pytorch import gradients, indices
+from ..runtime.pytorch import gradients
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from . import native
@@ -13,19 +15,7 @@ from .plain_backward import chunk_gradients
 ENTRY = EntryPoint("pk_gated_delta_backward", __file__, "chunk_gated_delta_rule_backward")
 MOST_GROUP = 256
 _INPUTS = ("q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias")
-
-
-def _allocate(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None,
-    A_log: Tensor | None,
-    dt_bias: Tensor | None,
-) -> list[Tensor]:
-    return gradients.like_each(q, k, v, g, beta, initial_state, A_log, dt_bias)
+_allocate = partial(gradients.like_each, _INPUTS)
 
 
 def _kernel(
@@ -48,8 +38,8 @@ def _kernel(
     allow_neg_eigval: bool,
 ) -> list[Tensor]:
     fields = dict(locals())
-    backend, outputs = backend_for(q.device), _allocate(*map(fields.__getitem__, _INPUTS))
-    if not backend.has(ENTRY.name):
+    outputs = _allocate(**fields)
+    if not backend_for(q.device).has(ENTRY.name):
         return gradients.filled(outputs, chunk_gradients(**fields))
 
     fields |= gradients.fields_of(_INPUTS, fields, outputs)
@@ -59,11 +49,8 @@ def _kernel(
         for name in ("initial_state", "grad_initial_state", "grad_final_state"):
             if fields.get(name) is not None:
                 fields[name] = fields[name].mT
-    for name in ("q", "k", "v", "grad_out"):
-        fields[name] = backend.readable(fields[name])
-    fields["cu_seqlens"] = indices.on_device(cu_seqlens, q.device)
     fields["l2norm"] = fields.pop("use_qk_l2norm_in_kernel")
-    ENTRY(backend, q.device, **fields)
+    ENTRY(q.device, rows=("q", "k", "v", "grad_out"), **fields)
     return outputs
 
 

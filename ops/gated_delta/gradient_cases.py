@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..runtime.gating.case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
 from ..runtime.gating.gradients import Arguments, gradient_case, gradient_trial
-from ..runtime.pytorch.reference import l2norm, sequence_rows
+from ..runtime.pytorch.plain import l2norm, sequence_rows
 from . import chunk_gated_delta_rule
 from .cases import RAW_GATES, Delta
 from .reference import gates

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..runtime.library.limits import HALVES, Takes
-from ..runtime.library.selection import backend_for
 from ..runtime.pytorch import indices
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
@@ -46,8 +45,6 @@ def _call(
 ) -> Tensor:
     """Check the index values, and put the tensors among `fields` as the C ABI takes them."""
     q, slots, pad_slot_id = fields["q"], fields["state_indices"], fields["pad_slot_id"]
-    device = q.device
-    backend = backend_for(device)
     on_every_call(indices.check_bounds, fields["cu_seqlens"], q.shape[1])
     if slots is not None:
         pool_size = fields["states"].shape[0]
@@ -59,15 +56,11 @@ def _call(
             on_every_call(_check_verification, *given, q.shape)
             fields["slot_per_token"] = True
 
-    for name in ("q", "k", "v"):
-        fields[name] = backend.readable(fields[name])
-    for name in ("cu_seqlens", "state_indices", "has_initial_state", "num_accepted_tokens"):
-        fields[name] = indices.on_device(fields.get(name), device)
     for name in ("initial_state", "final_state", "states"):
         if state_v_first and fields.get(name) is not None:
             fields[name] = fields[name].mT
-    out = _allocate(fields["v"])
-    entry(backend, device, l2norm=use_qk_l2norm_in_kernel, out=out, **fields)
+    out: Tensor = fields["out"]
+    entry(q.device, rows=("q", "k", "v"), l2norm=use_qk_l2norm_in_kernel, **fields)
     return out
 
 
@@ -75,18 +68,18 @@ def _allocate(v: Tensor) -> Tensor:
     return v.new_empty(v.shape)
 
 
-def _allocate_final(
+def _allocate_chunk(
     q: Tensor,
     v: Tensor,
     cu_seqlens: Tensor | None,
     state_v_first: bool,
     state_dtype: torch.dtype | None,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     if state_dtype is None:
-        return v.new_empty(0)
+        return _allocate(v), v.new_empty(0)
     count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     sizes = (v.shape[3], q.shape[3]) if state_v_first else (q.shape[3], v.shape[3])
-    return v.new_empty((count, v.shape[2], *sizes), dtype=state_dtype)
+    return _allocate(v), v.new_empty((count, v.shape[2], *sizes), dtype=state_dtype)
 
 
 def _chunk(
@@ -113,18 +106,10 @@ def _chunk(
 ) -> tuple[Tensor, Tensor]:
     """The output and the final state, which is empty unless there is a `state_dtype`."""
     fields = dict(locals())
-    final = _allocate_final(q, v, cu_seqlens, state_v_first, fields.pop("state_dtype"))
+    fields["out"], final = _allocate_chunk(
+        q, v, cu_seqlens, state_v_first, fields.pop("state_dtype")
+    )
     return _call(CHUNK, final_state=None if state_dtype is None else final, **fields), final
-
-
-def _allocate_chunk(
-    q: Tensor,
-    v: Tensor,
-    cu_seqlens: Tensor | None,
-    state_v_first: bool,
-    state_dtype: torch.dtype | None,
-) -> tuple[Tensor, Tensor]:
-    return _allocate(v), _allocate_final(q, v, cu_seqlens, state_v_first, state_dtype)
 
 
 def _update(
@@ -146,7 +131,7 @@ def _update(
     use_beta_sigmoid_in_kernel: bool,
     allow_neg_eigval: bool,
 ) -> Tensor:
-    return _call(UPDATE, all_have_state=True, **locals())
+    return _call(UPDATE, all_have_state=True, out=_allocate(v), **locals())
 
 
 _POOL = ("states", "state_indices", "has_initial_state", "all_have_state", "pad_slot_id")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..runtime.pytorch.reference import (
+from ..runtime.pytorch.plain import (
     as_list,
     compute_dtype,
     l2norm,

@@ -7,13 +7,7 @@ from torch import Tensor
 from torch.nn.functional import softplus
 
 from ..runtime.pytorch.checks import Flags, Indices
-from ..runtime.pytorch.reference import (
-    compute_dtype,
-    l2norm,
-    per_sequence,
-    sequence_rows,
-    slot_table,
-)
+from ..runtime.pytorch.plain import compute_dtype, l2norm, per_sequence, sequence_rows, slot_table
 
 
 def gates(

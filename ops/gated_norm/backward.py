@@ -1,5 +1,7 @@
 """The gated norm's registered backward operator, and its autograd rule."""
 
+from functools import partial
+
 from torch import Tensor
 
 from ..runtime.library.selection import backend_for
@@ -11,10 +13,7 @@ from .plain_backward import gated_norm_gradients
 
 ENTRY = EntryPoint("pk_private_gated_norm_backward", __file__)
 _INPUTS = ("x", "weight", "gate")
-
-
-def _allocate(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> list[Tensor]:
-    return gradients.like_each(x, weight, gate)
+_allocate = partial(gradients.like_each, _INPUTS)
 
 
 def _kernel(
@@ -26,17 +25,14 @@ def _kernel(
     weight_offset: float,
 ) -> list[Tensor]:
     fields = dict(locals())
-    backend, outputs = backend_for(x.device), _allocate(x, weight, gate)
-    if not backend.has(ENTRY.name):
+    outputs = _allocate(**fields)
+    if not backend_for(x.device).has(ENTRY.name):
         return gradients.filled(outputs, gated_norm_gradients(**fields))
 
     fields |= gradients.fields_of(_INPUTS, fields, outputs)
-    for name in ("x", "gate", "grad_out"):
-        if fields[name] is not None:
-            fields[name] = native.rows(backend, fields[name])
-    for name in {"grad_x", "grad_gate"} & fields.keys():
-        fields[name] = fields[name].view(fields["x"].shape)
-    ENTRY(backend, x.device, **fields)
+    for name in {"x", "gate", "grad_out", "grad_x", "grad_gate"} & fields.keys():
+        fields[name] = native.flat(fields[name])
+    ENTRY(x.device, rows=("x", "gate", "grad_out"), **fields)
     return outputs
 
 

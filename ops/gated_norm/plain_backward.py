@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..runtime.pytorch.reference import compute_dtype, silu_slope
+from ..runtime.pytorch.plain import compute_dtype, silu_slope
 
 
 def gated_norm_gradients(

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 
@@ -26,33 +25,17 @@ def _collapse(
     norm_eps: float,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
+    fields = dict(locals())
     out, mixing = _allocate_collapsed(streams, projection)
-    COLLAPSE(
-        backend_for(out.device),
-        out.device,
-        streams=streams,
-        projection=projection,
-        base=base,
-        scale=scale,
-        out=out,
-        mixing=mixing if mixing.shape[1] else None,
-        iterations=iterations,
-        norm_eps=norm_eps,
-        eps=eps,
-    )
+    COLLAPSE(out.device, out=out, mixing=mixing if mixing.shape[1] else None, **fields)
     return out, mixing
 
 
-def _allocate_expanded(streams: Tensor) -> Tensor:
-    return streams.new_empty(streams.shape)
-
-
 def _expand(streams: Tensor, update: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    out = _allocate_expanded(streams)
-    tensors = {"streams": streams, "update": update, "post": post, "comb": comb, "out": out}
-    EXPAND(backend_for(out.device), out.device, **tensors)
+    out = streams.new_empty(streams.shape)
+    EXPAND(out.device, streams=streams, update=update, post=post, comb=comb, out=out)
     return out
 
 
 hyper_collapse = register("_hyper_collapse", _collapse, _allocate_collapsed)
-hyper_expand = register("_hyper_expand", _expand, _allocate_expanded)
+hyper_expand = register("_hyper_expand", _expand)

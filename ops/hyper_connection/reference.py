@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..runtime.pytorch.reference import compute_dtype
+from ..runtime.pytorch.plain import compute_dtype
 
 
 def hyper_collapse(

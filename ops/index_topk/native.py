@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..runtime.library.selection import backend_for
 from ..runtime.pytorch import indices
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
@@ -17,17 +16,9 @@ def _allocate(q: Tensor, k: int) -> Tensor:
 
 
 def _kernel(q: Tensor, keys: Tensor, weights: Tensor, key_range: Tensor, k: int) -> Tensor:
-    backend, out = backend_for(q.device), _allocate(q, k)
     on_every_call(indices.check_ranges, "key_range", key_range, keys.shape[0])
-    ENTRY(
-        backend,
-        q.device,
-        q=backend.readable(q),
-        keys=backend.readable(keys),
-        weights=weights,
-        key_range=indices.on_device(key_range, q.device),
-        out=out,
-    )
+    out, tensors = _allocate(q, k), {"q": q, "keys": keys, "weights": weights}
+    ENTRY(q.device, rows=("q", "keys"), key_range=key_range, out=out, **tensors)
     return out
 
 

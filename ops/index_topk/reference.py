@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.pytorch.checks import Indices
-from ..runtime.pytorch.reference import as_list, compute_dtype
+from ..runtime.pytorch.plain import as_list, compute_dtype
 
 
 def scores_of(q: Tensor, keys: Tensor, weights: Tensor) -> Tensor:

@@ -2,24 +2,19 @@
 
 from torch import Tensor
 
-from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 
 ENTRY = EntryPoint("pk_private_norm_rope", __file__)
 
 
-def _allocate(x: Tensor) -> Tensor:
-    return x.new_empty(x.shape)
-
-
 def _kernel(
     x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float | None
 ) -> Tensor:
-    out = _allocate(x)
+    out = x.new_empty(x.shape)
     tensors = {"x": x, "weight": weight, "cos": cos, "sin": sin, "out": out}
-    ENTRY(backend_for(x.device), x.device, normalises=eps is not None, eps=eps, **tensors)
+    ENTRY(x.device, normalises=eps is not None, eps=eps, **tensors)
     return out
 
 
-norm_rope = register("_norm_rope", _kernel, _allocate)
+norm_rope = register("_norm_rope", _kernel)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 
@@ -15,16 +14,9 @@ def _allocate(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _kernel(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    backend, out = backend_for(x.device), _allocate(x, weight)
-    ENTRY(
-        backend,
-        x.device,
-        x=x,
-        weight=backend.readable(weight.view(torch.uint8)),
-        scale=backend.readable(scale.view(torch.uint8) if scale.itemsize == 1 else scale),
-        out=out,
-        bits=8 if weight.is_floating_point() else 4,
-    )
+    out, bits = _allocate(x, weight), 8 if weight.is_floating_point() else 4
+    weight, scale = (t.view(torch.uint8) if t.itemsize == 1 else t for t in (weight, scale))
+    ENTRY(x.device, rows=("weight", "scale"), x=x, weight=weight, scale=scale, out=out, bits=bits)
     return out
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..runtime.pytorch.reference import compute_dtype
+from ..runtime.pytorch.plain import compute_dtype
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 #: The rows and columns that share a scale, by the weight's dtype.

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 
@@ -15,7 +14,7 @@ def _allocate(groups: Tensor, bias: Tensor) -> Tensor:
 
 def _kernel(groups: Tensor, bias: Tensor, opens: Tensor) -> Tensor:
     out = _allocate(groups, bias)
-    ENTRY(backend_for(out.device), out.device, groups=groups, bias=bias, opens=opens, out=out)
+    ENTRY(out.device, groups=groups, bias=bias, opens=opens, out=out)
     return out
 
 

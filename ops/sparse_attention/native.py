@@ -3,9 +3,8 @@
 from torch import Tensor
 
 from ..runtime.library.limits import HALVES, Takes
-from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
-from ..runtime.pytorch.indices import check_ranges, on_device, visible
+from ..runtime.pytorch.indices import check_ranges, visible
 from ..runtime.pytorch.registration import register
 from ..runtime.pytorch.replay import on_every_call
 
@@ -19,10 +18,6 @@ def _check_indices(indices: Tensor | None, entries: int) -> None:
                 raise ValueError(f"indices holds {index}, expected -1 or one of {entries} entries")
 
 
-def _allocate(q: Tensor) -> Tensor:
-    return q.new_empty(q.shape)
-
-
 def _kernel(
     q: Tensor,
     kv: Tensor,
@@ -34,28 +29,13 @@ def _kernel(
     entry_range: Tensor | None,
     kv_valid: Tensor | None,
 ) -> Tensor:
-    device = q.device
-    backend = backend_for(device)
+    fields = dict(locals())
     on_every_call(check_ranges, "window", window, kv.shape[0])
     if entries is not None:
         on_every_call(_check_indices, indices, entries.shape[0])
         on_every_call(check_ranges, "entry_range", entry_range, entries.shape[0])
-    out = _allocate(q)
-    ENTRY(
-        backend,
-        device,
-        q=backend.readable(q),
-        kv=backend.readable(kv),
-        window=on_device(window, device),
-        sinks=sinks,
-        scale=scale,
-        entries=None if entries is None else backend.readable(entries),
-        indices=on_device(indices, device),
-        entry_range=on_device(entry_range, device),
-        kv_valid=on_device(kv_valid, device),
-        out=out,
-    )
+    ENTRY(q.device, rows=("q", "kv", "entries"), out=(out := q.new_empty(q.shape)), **fields)
     return out
 
 
-sparse_attention = register("_sparse_attention", _kernel, _allocate)
+sparse_attention = register("_sparse_attention", _kernel)

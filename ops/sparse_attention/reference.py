@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..runtime.pytorch.checks import Indices
-from ..runtime.pytorch.reference import compute_dtype, rows_in
+from ..runtime.pytorch.plain import compute_dtype, rows_in
 
 _TILE = 16
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ..runtime.library.limits import Takes
-from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from .reference import BLOCK
@@ -44,15 +43,14 @@ def _call(
     input_scales: Tensor | None,
     pad: bool,
 ) -> None:
-    backend = backend_for(x.device)
     if pad:
         # Or else a copy of x would read the rows past the last expert.
         x = x[: sum(tokens_per_expert)]
         input_scales = None if input_scales is None else input_scales[: len(x)]
     ENTRY(
-        backend,
         x.device,
-        x=backend.readable(x),
+        rows=["x"],
+        x=x,
         experts=len(tokens_per_expert),
         tokens_per_expert=tokens_per_expert,
         pow_2_scales=pow_2_scales,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..runtime.pytorch.reference import as_list
+from ..runtime.pytorch.plain import as_list
 
 BLOCK = 128
 _E4M3_MAX = 448.0

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from ..runtime.library.selection import backend_for
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 
@@ -15,7 +14,7 @@ def _allocate(x: Tensor, weight: Tensor) -> Tensor:
 
 def _kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = _allocate(x, weight)
-    ENTRY(backend_for(x.device), x.device, x=x, weight=weight, bias=bias, out=out)
+    ENTRY(x.device, x=x, weight=weight, bias=bias, out=out)
     return out
 
 

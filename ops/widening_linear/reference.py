@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..runtime.pytorch.reference import compute_dtype
+from ..runtime.pytorch.plain import compute_dtype
 
 
 def widening_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

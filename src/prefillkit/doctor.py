@@ -10,7 +10,6 @@ import prefillkit
 from prefillkit import ops
 from prefillkit._vllm import policy as vllm_policy
 from prefillkit.models.versions import NEWEST_TESTED, OLDEST, check_transformers_version, series
-from prefillkit.ops.runtime.library.aclnn import custom_opp_path
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.plugins import installed_plugins
@@ -62,7 +61,7 @@ def _plugins() -> Iterator[Finding]:
                     instead = "; it runs in plain torch" * operator.endswith("_backward")
                     yield True, kind, f"{operator}: no kernel{instead}"
         # Known without loading, so also before CANN's environment is set.
-        if package := custom_opp_path(plugin):
+        if package := plugin.custom_opp_path():
             yield True, "aclnn", f"put first in ASCEND_CUSTOM_OPP_PATH: {package}"
 
 

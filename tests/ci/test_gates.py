@@ -21,22 +21,13 @@ from prefillkit.ops.conv1d_qkv.workloads import Convolution
 from prefillkit.ops.gated_norm.workloads import Norm
 from prefillkit.ops.runtime.gating.uses import shape
 from prefillkit.ops.runtime.library.cpu import CpuBackend
-
-
-class Faulty(CpuBackend):
-    def __init__(self, fault):
-        super().__init__()
-        self.fault = fault
-
-    def launch(self, entry, args, context):
-        self.fault(args)
-        super().launch(entry, args, context)
+from tests.ops.inputs import Altering
 
 
 @pytest.fixture
 def plant(monkeypatch):
     def plant(fault):
-        target = Target("cpu:portable", Faulty(fault), torch.device("cpu"))
+        target = Target("cpu:portable", Altering(fault), torch.device("cpu"))
         monkeypatch.setattr(command, "targets_named", lambda _: [target])
         return target.backend
 
@@ -195,7 +186,7 @@ def test_plain_torch_is_timed_once_for_all_levels_and_attempts(clock, monkeypatc
         clock[0] += seconds
 
     plain_calls, cpu = [], torch.device("cpu")
-    slow = [Target("cpu:portable", Faulty(lambda _, s=s: wait(s)), cpu) for s in (0.99, 1.99)]
+    slow = [Target("cpu:portable", Altering(lambda _, s=s: wait(s)), cpu) for s in (0.99, 1.99)]
     monkeypatch.setattr(command, "targets_named", lambda _: slow)
     monkeypatch.setattr(Convolution, "plain", lambda _: plain_calls.append(wait(7.99)))
     assert speed.main(["--report", str(tmp_path / "report.json")]) == 1

@@ -3,6 +3,20 @@
 import torch
 from torch.nn.functional import normalize
 
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+
+
+class Altering(CpuBackend):
+    """Changes the struct on its way to the library, as a C caller might have filled it."""
+
+    def __init__(self, alter, *arguments):
+        super().__init__(*arguments)
+        self.alter = alter
+
+    def run(self, entry, args, device):
+        self.alter(args)
+        super().run(entry, args, device)
+
 
 def conv_call(lengths=(3, 9), dtype=torch.bfloat16, head_dim=32):
     channels, count = 4 * head_dim, len(lengths)

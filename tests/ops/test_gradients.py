@@ -70,8 +70,8 @@ def test_plain_torch_serves_a_backend_without_the_kernel(case, targets, monkeypa
 def test_the_cases_catch_a_gradient_that_is_a_little_off(name, targets, monkeypatch):
     kind, launch = type(ENTRIES[name]), type(ENTRIES[name]).__call__
 
-    def faulty(entry, backend, device, **fields):
-        launch(entry, backend, device, **fields)
+    def faulty(entry, device, **fields):
+        launch(entry, device, **fields)
         if entry is ENTRIES[name]:
             fields["grad_g" if name == "chunk" else "grad_weight"].mul_(1.001)
 

@@ -12,7 +12,8 @@ import itertools, json, time
 from ci.gates import accuracy, speed
 from prefillkit import cli
 from prefillkit.bench import shapes
-from prefillkit.ops.scale import native, workloads
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.scale import workloads
 
 def gates():
     return [gate.main(["--only", "scale/*"]) for gate in (accuracy, speed)]
@@ -24,8 +25,11 @@ shapes.SHAPES = {name: shapes.SHAPES[name] for name in workloads.SHAPES}
 assert cli.main(["bench", "--json", "bench.json"]) == 0
 assert [r["workload"] for r in json.load(open("bench.json"))["results"]] == ["scale/4K"]
 
-right = native.scale
-native.scale = lambda x, factor: [next(ticks) for _ in range(9)] and right(x, factor + 1)
+def wrong_and_slow(backend, entry, args, context, launch=CpuBackend.launch):
+    args.factor += len(list(itertools.islice(ticks, 9)))
+    launch(backend, entry, args, context)
+
+CpuBackend.launch = wrong_and_slow
 assert gates() == [1, 1]
 """
 
@@ -35,6 +39,9 @@ def test_one_new_folder_is_built_gated_and_benchmarked(tmp_path):
     shutil.copytree(ROOT / "src/prefillkit", package)
     for folder in ("ops", "models"):
         shutil.copytree(ROOT / folder, package / folder)
+    # The other operators' kernels would only make the build long.
+    for kernels in set(package.glob("ops/*/cpu")) - {package / "ops/runtime/cpu"}:
+        shutil.rmtree(kernels)
     (tmp_path / "ci").symlink_to(ROOT / "ci")
     shutil.copy(ROOT / "CMakeLists.txt", package)
     shutil.copytree(Path(__file__).with_name("new_operator"), package / "ops", dirs_exist_ok=True)

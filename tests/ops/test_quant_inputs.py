@@ -18,22 +18,10 @@ from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from prefillkit.ops.runtime.pytorch.recording import Recording
 from prefillkit.ops.transpose_quant.native import ENTRY
-from tests.ops.inputs import outcome, quant_call, routed_quant_call
+from tests.ops.inputs import Altering, outcome, quant_call, routed_quant_call
 
 QUANT = ops.fused_transpose_split_quant
 FP32, FP8, E8M0 = torch.float32, torch.float8_e4m3fn, torch.float8_e8m0fnu
-
-
-class Altering(CpuBackend):
-    """Changes the struct on its way to the library, as a C caller might have filled it."""
-
-    def __init__(self, alter, *arguments):
-        super().__init__(*arguments)
-        self.alter = alter
-
-    def run(self, entry, args, device):
-        self.alter(args)
-        super().run(entry, args, device)
 
 
 def dequantised(call):

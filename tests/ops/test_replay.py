@@ -20,7 +20,7 @@ from prefillkit.ops.gated_norm import gated_norm
 from prefillkit.ops.runtime import torch_private
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
-from prefillkit.ops.runtime.pytorch import recording, replay
+from prefillkit.ops.runtime.pytorch import indices, recording, replay
 from prefillkit.ops.runtime.pytorch.recording import Recording
 from tests.ops.inputs import (
     attention_call,
@@ -327,7 +327,7 @@ def test_an_upload_just_behind_the_output_is_not_taken_for_it(replays, monkeypat
     call = conv_call() | pool | {"cu_seqlens": [0, 3, 12]}
     expected = outcome(in_full(CONV), call)
     monkeypatch.setattr(conv_native, "_allocate", allocate)
-    monkeypatch.setattr(conv_native.indices, "on_device", upload)
+    monkeypatch.setattr(indices, "on_device", upload)
     assert [outcome(CONV, call) for _ in range(4)] == [expected] * 4
     assert not replays
 

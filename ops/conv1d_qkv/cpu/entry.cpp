@@ -25,12 +25,8 @@ void require_index_values(const pk_conv1d_qkv_backward_args& a) {
 }  // namespace
 }  // namespace pk
 
-PK_CPU_KERNELS(kConv1dQkv, pk_conv1d_qkv_args)
-PK_ENTRY_POINTS(pk_conv1d_qkv, pk_conv1d_qkv_args,
-                pk::cpu::Call(pk::cpu::kConv1dQkv, pk::validated(args), context,
-                              pk::require_index_values))
+PK_CPU_ENTRY_POINTS(pk_conv1d_qkv, pk_conv1d_qkv_args, kConv1dQkv, pk::validated(args),
+                    pk::require_index_values)
 
-PK_CPU_KERNELS(kConv1dQkvBackward, pk_conv1d_qkv_backward_args)
-PK_ENTRY_POINTS(pk_conv1d_qkv_backward, pk_conv1d_qkv_backward_args,
-                pk::cpu::Call(pk::cpu::kConv1dQkvBackward, pk::validated(args), context,
-                              pk::require_index_values))
+PK_CPU_ENTRY_POINTS(pk_conv1d_qkv_backward, pk_conv1d_qkv_backward_args, kConv1dQkvBackward,
+                    pk::validated(args), pk::require_index_values)

@@ -29,18 +29,11 @@ void require_index_values(const pk_gated_delta_backward_args& a) {
 }  // namespace
 }  // namespace pk
 
-PK_CPU_KERNELS(kGatedDeltaChunk, pk_gated_delta_args)
-PK_ENTRY_POINTS(pk_gated_delta_chunk, pk_gated_delta_args,
-                pk::cpu::Call(pk::cpu::kGatedDeltaChunk, pk::validated(args, pk::DeltaMode::kChunk),
-                              context, pk::require_index_values))
+PK_CPU_ENTRY_POINTS(pk_gated_delta_chunk, pk_gated_delta_args, kGatedDeltaChunk,
+                    pk::validated(args, pk::DeltaMode::kChunk), pk::require_index_values)
 
-PK_CPU_KERNELS(kGatedDeltaUpdate, pk_gated_delta_args)
-PK_ENTRY_POINTS(pk_gated_delta_update, pk_gated_delta_args,
-                pk::cpu::Call(pk::cpu::kGatedDeltaUpdate,
-                              pk::validated(args, pk::DeltaMode::kUpdate), context,
-                              pk::require_index_values))
+PK_CPU_ENTRY_POINTS(pk_gated_delta_update, pk_gated_delta_args, kGatedDeltaUpdate,
+                    pk::validated(args, pk::DeltaMode::kUpdate), pk::require_index_values)
 
-PK_CPU_KERNELS(kGatedDeltaBackward, pk_gated_delta_backward_args)
-PK_ENTRY_POINTS(pk_gated_delta_backward, pk_gated_delta_backward_args,
-                pk::cpu::Call(pk::cpu::kGatedDeltaBackward, pk::validated(args), context,
-                              pk::require_index_values))
+PK_CPU_ENTRY_POINTS(pk_gated_delta_backward, pk_gated_delta_backward_args, kGatedDeltaBackward,
+                    pk::validated(args), pk::require_index_values)

@@ -13,7 +13,5 @@ void require_index_values(const pk_index_topk_args& a) {
 }  // namespace
 }  // namespace pk
 
-PK_CPU_KERNELS(kIndexTopk, pk_index_topk_args)
-PK_ENTRY_POINTS(pk_index_topk, pk_index_topk_args,
-                pk::cpu::Call(pk::cpu::kIndexTopk, pk::validated(args), context,
-                              pk::require_index_values))
+PK_CPU_ENTRY_POINTS(pk_index_topk, pk_index_topk_args, kIndexTopk, pk::validated(args),
+                    pk::require_index_values)

@@ -2,6 +2,4 @@
 #include "../../runtime/cpu/call.h"
 #include "../validate.h"
 
-PK_CPU_KERNELS(kNormRope, pk_norm_rope_args)
-PK_ENTRY_POINTS(pk_private_norm_rope, pk_norm_rope_args,
-                pk::cpu::Call(pk::cpu::kNormRope, pk::validated(args), context))
+PK_CPU_ENTRY_POINTS(pk_private_norm_rope, pk_norm_rope_args, kNormRope, pk::validated(args))

@@ -2,6 +2,5 @@
 #include "../../runtime/cpu/call.h"
 #include "../validate.h"
 
-PK_CPU_KERNELS(kPackedLinear, pk_packed_linear_args)
-PK_ENTRY_POINTS(pk_private_packed_linear, pk_packed_linear_args,
-                pk::cpu::Call(pk::cpu::kPackedLinear, pk::validated(args), context))
+PK_CPU_ENTRY_POINTS(pk_private_packed_linear, pk_packed_linear_args, kPackedLinear,
+                    pk::validated(args))

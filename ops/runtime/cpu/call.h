@@ -6,13 +6,12 @@
 #include "kernel.h"
 #include "levels.h"
 
-// Declares pk::cpu::`name`: the kernels that an operator's sources define under that name, one for
-// each level.
-#define PK_CPU_KERNELS(name, Args)                                               \
-  PK_CPU_LEVELS(PK_DECLARE_KERNEL, name, Args)                                   \
-  namespace pk::cpu {                                                            \
-  constexpr Kernels<Args> name = {PK_CPU_LEVELS(PK_KERNEL_ADDRESS, name, Args)}; \
-  }
+// Defines the entry points `entry`, over the kernels that an operator's sources define as `name`,
+// one for each level. The rest is an expression that checks `args`, and any check on index values.
+#define PK_CPU_ENTRY_POINTS(entry, Args, name, ...)                                       \
+  PK_CPU_LEVELS(PK_DECLARE_KERNEL, name, Args)                                            \
+  constexpr pk::cpu::Kernels<Args> name = {PK_CPU_LEVELS(PK_KERNEL_ADDRESS, name, Args)}; \
+  PK_ENTRY_POINTS(entry, Args, pk::cpu::Call(name, context, __VA_ARGS__))
 #define PK_DECLARE_KERNEL(isa, name, Args) \
   namespace pk::isa {                      \
   extern const Kernel<Args> name;          \
@@ -31,7 +30,7 @@ class Call {
  public:
   using IndexCheck = void (*)(const Args&);
 
-  Call(const Kernels<Args>& kernels, const Args& args, const pk_context* context,
+  Call(const Kernels<Args>& kernels, const pk_context* context, const Args& args,
        IndexCheck check_indices = nullptr)
       : args_(args),
         check_indices_(check_indices),

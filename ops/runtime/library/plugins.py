@@ -29,6 +29,11 @@ class Plugin:
     def backend(self) -> str | None:
         return _backend_of(self.variant)
 
+    def custom_opp_path(self) -> Path | None:
+        """Its entry for ASCEND_CUSTOM_OPP_PATH, or None if it has no ACLNN operators."""
+        package = Path(str(files(self.package) / "opp"))
+        return package if (package / "op_api/lib/libcust_opapi.so").is_file() else None
+
     def load(self, open_library: Callable[[Path], _Loaded]) -> _Loaded:
         path = Path(str(files(self.package) / f"libprefillkit_{self.backend}.so"))
         label = f"prefillkit-{self.variant} {self.version}"

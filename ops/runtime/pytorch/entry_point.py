@@ -1,6 +1,7 @@
 """One of an operator's C entry points: which backends have it, what they take, and calling it."""
 
 import ctypes
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from .. import of_each_operator
 from ..library.abi import FLAGS_SINCE, TensorView, argument_struct, describe
 from ..library.backend import Backend
 from ..library.limits import Takes
-from . import replay
+from ..library.selection import backend_for
+from . import indices, replay
 
 _declared: dict[str, "EntryPoint"] = {}
 
@@ -47,8 +49,12 @@ class EntryPoint:
         outdated = f"this plugin lacks the operator {self.operator}; upgrade it{command}"
         return self.refusal(backend.name) or outdated
 
-    def __call__(self, backend: Backend, device: torch.device, **fields: Any) -> None:
-        """Run it with these fields of its struct. One that is None or left out is zero."""
+    def __call__(self, device: torch.device, rows: Sequence[str] = (), **fields: Any) -> None:
+        """Run it with these fields of its struct. One that is None or left out is zero.
+
+        Indices are uploaded, and the tensors named in `rows` are copied if their layout needs that.
+        """
+        backend = backend_for(device)
         if reason := self.absence(backend):
             raise ValueError(f"{backend.name} backend: {reason}")
         args = self.struct(ctypes.sizeof(self.struct))
@@ -57,7 +63,11 @@ class EntryPoint:
             if value is None:
                 continue
             if kind is TensorView:
-                describe(value, args, offset)
+                if field in rows:
+                    fields[field] = backend.readable(value)
+                elif not value.is_floating_point():
+                    fields[field] = indices.on_device(value, device)
+                describe(fields[field], args, offset)
             elif isinstance(value, list):
                 setattr(args, field, (kind._type_ * len(value))(*value))
             else:

@@ -27,9 +27,9 @@ def wanted(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def like_each(*tensors: Tensor | None) -> list[Tensor]:
+def like_each(names: Sequence[str], /, **arguments: Any) -> list[Tensor]:
     """Room for the gradients of these inputs. An operator cannot return None, so it skips those."""
-    return [t.new_empty(t.shape) for t in tensors if t is not None]
+    return [t.new_empty(t.shape) for name in names if (t := arguments[name]) is not None]
 
 
 def filled(outputs: list[Tensor], computed: Sequence[Tensor | None]) -> list[Tensor]:

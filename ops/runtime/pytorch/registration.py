@@ -16,10 +16,15 @@ _GEOMETRY = inspect.Parameter(
 )
 
 
+def _like_first(**arguments: torch.Tensor) -> torch.Tensor:
+    first = next(iter(arguments.values()))
+    return first.new_empty(first.shape)
+
+
 def register(
     name: str,
     kernel: _Kernel,
-    fake: Callable[..., object],
+    fake: Callable[..., object] = _like_first,
     *,
     writes: Sequence[str] = (),
     without: Collection[str] = (),
@@ -27,7 +32,8 @@ def register(
     """Define `torch.ops.prefillkit.<name>`. One kernel serves all devices and picks the backend.
 
     Args:
-        fake: allocates the results. It gets those of the kernel's arguments that it names.
+        fake: allocates the results. It gets those of the kernel's arguments that it names, or with
+            `**arguments` all. By default there is one result, like the first argument.
         writes: the arguments that the kernel changes in place.
         without: arguments that keep the kernel's defaults. Leaving out a pool gives a functional
             operator, which is the only kind that torch lets have an autograd rule.
@@ -39,6 +45,7 @@ def register(
     signature = inspect.signature(kernel)
     kept = [each for each in signature.parameters.values() if each.name not in without]
     names, fake_names = [each.name for each in kept], inspect.signature(fake).parameters
+    wanted = names if "arguments" in fake_names else fake_names
 
     # Here too, because a compiled graph calls the operator and not the public function.
     @replay.replayed
@@ -57,7 +64,7 @@ def register(
         return compute(**arguments)
 
     def run_fake(*values: Any) -> object:
-        return fake(**{n: v for n, v in zip(names, values, strict=False) if n in fake_names})
+        return fake(**{n: v for n, v in zip(names, values, strict=False) if n in wanted})
 
     # The dispatcher drops trailing arguments that equal their defaults.
     parameters = [each.replace(default=each.empty) for each in kept]

@@ -2,6 +2,5 @@
 #include "../../runtime/cpu/call.h"
 #include "../validate.h"
 
-PK_CPU_KERNELS(kSoftmaxPool, pk_softmax_pool_args)
-PK_ENTRY_POINTS(pk_private_softmax_pool, pk_softmax_pool_args,
-                pk::cpu::Call(pk::cpu::kSoftmaxPool, pk::validated(args), context))
+PK_CPU_ENTRY_POINTS(pk_private_softmax_pool, pk_softmax_pool_args, kSoftmaxPool,
+                    pk::validated(args))

@@ -20,7 +20,5 @@ void require_index_values(const pk_sparse_attention_args& a) {
 }  // namespace
 }  // namespace pk
 
-PK_CPU_KERNELS(kSparseAttention, pk_sparse_attention_args)
-PK_ENTRY_POINTS(pk_sparse_attention, pk_sparse_attention_args,
-                pk::cpu::Call(pk::cpu::kSparseAttention, pk::validated(args), context,
-                              pk::require_index_values))
+PK_CPU_ENTRY_POINTS(pk_sparse_attention, pk_sparse_attention_args, kSparseAttention,
+                    pk::validated(args), pk::require_index_values)

@@ -2,6 +2,5 @@
 #include "../../runtime/cpu/call.h"
 #include "../validate.h"
 
-PK_CPU_KERNELS(kTransposeQuant, pk_transpose_quant_args)
-PK_ENTRY_POINTS(pk_transpose_quant, pk_transpose_quant_args,
-                pk::cpu::Call(pk::cpu::kTransposeQuant, pk::validated(args), context))
+PK_CPU_ENTRY_POINTS(pk_transpose_quant, pk_transpose_quant_args, kTransposeQuant,
+                    pk::validated(args))

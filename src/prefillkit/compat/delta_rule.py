@@ -10,7 +10,7 @@ from .. import ops
 from ..ops.gated_delta import arguments, reference
 from ..ops.runtime.pytorch import checks, indices
 from ..ops.runtime.pytorch.checks import FLOATS, Flags, Indices
-from ..ops.runtime.pytorch.reference import l2norm, sequence_rows
+from ..ops.runtime.pytorch.plain import l2norm, sequence_rows
 
 #: From this many tokens a sequence, the chunked kernel is the faster one.
 _CHUNKED_FROM = 8

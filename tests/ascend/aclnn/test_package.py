@@ -13,7 +13,6 @@ from ci.emulators.aclnn.build import build_package, run_program
 from ci.emulators.aclnn.signatures import CONV, DELTA
 from ci.environments import ROOT
 from prefillkit import ops
-from prefillkit.ops.runtime.library.aclnn import custom_opp_path
 from prefillkit.ops.runtime.library.plugins import Plugin
 
 LIBRARY = "op_api/lib/libcust_opapi.so"
@@ -27,13 +26,13 @@ def test_the_custom_opp_path_leads_to_the_library(package, tmp_path, monkeypatch
     for folder in tmp_path.iterdir():
         (folder / "__init__.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
-    found = custom_opp_path(Plugin("cann91", "with_operators", "0.4.0"))
+    found = Plugin("cann91", "with_operators", "0.4.0").custom_opp_path()
     assert sorted(str(path.relative_to(found)) for path in found.rglob("*.*")) == [
         "op_api/include/aclnn_causal_conv1d_qkv.h",
         "op_api/include/aclnn_mega_chunk_gdn.h",
         LIBRARY,
     ]
-    assert custom_opp_path(Plugin("cann91", "without_operators", "0.3.0")) is None
+    assert Plugin("cann91", "without_operators", "0.3.0").custom_opp_path() is None
 
 
 def test_only_the_operators_are_exported(package):
