@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ...models.experts import WholeExperts
 from ...models.quantized import PackedLinear
+from ...ops.runtime.torch_private import own_buffers, own_modules, own_parameters, version_of
 from ..checksums import as_bytes, contents
 from ..replica import RankMismatchError, Replica
 from .obstacles import adapter_settings
@@ -158,7 +159,7 @@ def _modules(module: nn.Module, prefix: str, holders: str, own_share: str) -> It
         return
     yield prefix, module, own_share if share else holders
     holders = own_share if share and isinstance(module, WholeExperts) else holders
-    for name, child in module._modules.items():
+    for name, child in own_modules(module).items():
         if child is not None:
             yield from _modules(child, f"{prefix}{name}.", holders, own_share)
 
@@ -168,11 +169,11 @@ def _origins(module: nn.Module) -> Mapping[str, tuple[str, str]]:
 
 
 def _has_state(module: nn.Module) -> bool:
-    return bool(module._parameters or module._buffers or adapter_settings(module))
+    return bool(own_parameters(module) or own_buffers(module) or adapter_settings(module))
 
 
 def _tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+    for name, tensor in (*own_parameters(module).items(), *own_buffers(module).items()):
         if tensor is not None and not _follows_the_length(module, name):
             yield from _plain_parts(prefix + name, tensor)
 
@@ -194,7 +195,7 @@ def _plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 def _stamp(tensor: Tensor) -> object:
-    writes = None if tensor.is_inference() else tensor._version
+    writes = None if tensor.is_inference() else version_of(tensor)
     return id(tensor), tensor.data_ptr(), writes, tensor.dtype, tensor.shape, tensor.stride()
 
 

@@ -90,6 +90,10 @@ def own_parameters(layer: nn.Module) -> dict[str, Any]:
     return layer._parameters
 
 
+def own_buffers(layer: nn.Module) -> dict[str, Any]:
+    return layer._buffers
+
+
 def own_modules(layer: nn.Module) -> dict[str, Any]:
     return layer._modules
 
