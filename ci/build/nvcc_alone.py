@@ -18,16 +18,19 @@ def _digest(texts: Sequence[str], files: Sequence[Path]) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
 
 
+def _machine_code(ops: Path, architecture: int) -> list[str]:
+    """What the driver would take from a wheel: the newest of the GPU's generation that it runs."""
+    shipped = (ops / "runtime/cuda/chips.flags").read_text().split()
+    runs = range(architecture // 10 * 10, architecture + 1)
+    return [flag for flag in shipped if int(flag.rpartition("_")[2]) in runs][-1:]
+
+
 def compile_library(nvcc: str, ops: Path, architecture: int, folder: Path, until: float) -> Path:
-    """From the sources, options and PTX of build.cmake. What is in `folder` already is reused."""
+    """A wheel's library, less other chips' code. What is in `folder` already is reused."""
     folder.mkdir(parents=True, exist_ok=True)
     options, exports = ops / "runtime/cuda/nvcc.flags", ops / "runtime/exports.map"
-    ptx = 89 if architecture >= 89 else 80
-    flags = (
-        f"-gencode=arch=compute_{ptx},code=sm_{architecture}",
-        "-lineinfo",
-        '-DPK_BACKEND_NAME="cuda"',
-    )
+    # Line numbers are for compute-sanitizer, and change no instruction.
+    flags = (*_machine_code(ops, architecture), "-lineinfo", '-DPK_BACKEND_NAME="cuda"')
     version = subprocess.check_output([nvcc, "--version"], text=True)
 
     def make(target: Path, label: object, *arguments: str | Path) -> Path:

@@ -1,6 +1,7 @@
 """The GPU command and its build, with stand-ins for nvcc, compute-sanitizer and the GPU."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -27,6 +28,7 @@ shift 8
 exit $SANITIZER_STATUS
 """
 TORCH = """import os
+import re
 class version: cuda = "13.0"
 class cuda:
     is_available = lambda: os.environ["GPU"] != "none"
@@ -69,9 +71,9 @@ def test_every_step_leaves_a_report_of_the_plugin_that_torch_asks_for(machine):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "code"), [("8.6", "compute_80,code=sm_86"), ("12.0", "compute_89,code=sm_120")]
+    ("gpu", "code"), [("8.6", "compute_80,code=sm_80"), ("12.1", "compute_89,code=sm_120")]
 )
-def test_the_build_is_for_the_gpu_at_hand_and_happens_once(machine, monkeypatch, gpu, code):
+def test_the_build_is_what_ships_for_the_gpu_at_hand_and_happens_once(machine, monkeypatch, gpu, code):
     monkeypatch.setenv("GPU", gpu)
     assert hardware.main(["--step=first"]) == 0
     *compiles, _ = commands(machine)
@@ -180,10 +182,15 @@ def test_the_steps_need_nothing_installed_but_torch(build, tmp_path):
 
 
 @pytest.mark.nightly
-def test_the_real_nvcc_builds_a_library_that_loads(build, tmp_path):
+def test_the_real_nvcc_builds_the_wheels_machine_code(build, tmp_path):
     nvcc, until = str(build.toolkit / "bin/nvcc"), time.time() + 1800
     library = nvcc_alone.compile_library(nvcc, ROOT / "ops", 90, tmp_path / "objects", until)
     nvcc_alone.lay_out(ROOT, tmp_path / "site", library, build.variant.name)
     assert str(tmp_path) in planned_in(tmp_path / "site", build.variant.toolkit).split()[1]
-    listing = subprocess.check_output([build.toolkit / "bin/cuobjdump", "--list-elf", library])
-    assert {name.split(b".")[-2] for name in listing.splitlines()} == {b"sm_90"}
+    tools = {"PATH": str(build.toolkit / "bin")}
+    dump = [build.toolkit / "bin/cuobjdump", "-sass", "-arch=sm_90"]
+    ours, shipped = (
+        sorted(re.findall(rb"/\* 0x\w+ \*/", subprocess.check_output([*dump, path], env=tools)))
+        for path in (library, build.library)
+    )
+    assert ours and ours == shipped

@@ -1,9 +1,10 @@
 # The CUDA library. Set CUDACXX and CUDAHOSTCXX to choose the compilers.
 #
-# nvcc's options are in nvcc.flags, which the build without CMake reads too. Its -O1 is for the host
-# code alone, which only checks and launches. All machine code comes from two PTX targets, with and
-# without hardware FP8, and both ship: so the emulator can run the source of everything in the
-# library, and a driver can compile them for other chips.
+# nvcc.flags has nvcc's options and chips.flags the machine code that ships, oldest first. The GPU
+# check, which has no CMake, builds from the same two. -O1 is for the host code alone, which only
+# checks and launches. All machine code comes from two PTX targets, with and without hardware FP8,
+# and both ship: so the emulator can run the source of everything in the library, and a driver can
+# compile them for other chips.
 set(PREFILLKIT_CUDA_ARCHITECTURES all CACHE STRING "The chips that get machine code, such as 89,90")
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 set(CMAKE_CUDA_FLAGS_RELEASE "")
@@ -19,30 +20,35 @@ if(DEFINED PREFILLKIT_TOOLKIT_VERSION)
   endif()
 endif()
 
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/chips.flags)
+file(STRINGS ${CMAKE_CURRENT_LIST_DIR}/chips.flags shipped)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
+  list(FILTER shipped EXCLUDE REGEX sm_110)
+endif()
 string(REPLACE "," ";" chips "${PREFILLKIT_CUDA_ARCHITECTURES}")
 if(chips STREQUAL all)
-  set(chips 80 89 90 100 120)
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
-    list(APPEND chips 110)
-  endif()
+  set(targets ${shipped})
+  set(chips "")
 endif()
-set(targets -gencode=arch=compute_80,code=compute_80 -gencode=arch=compute_89,code=compute_89)
 foreach(chip IN LISTS chips)
   if(NOT chip MATCHES "^[0-9]+$" OR chip LESS 80)
     message(FATAL_ERROR "PREFILLKIT_CUDA_ARCHITECTURES has '${chip}', "
       "expected all, or numbers from 80 up such as 89,90")
-  elseif(chip LESS 89)
-    list(APPEND targets -gencode=arch=compute_80,code=sm_${chip})
-  else()
-    list(APPEND targets -gencode=arch=compute_89,code=sm_${chip})
   endif()
+  foreach(line IN LISTS shipped)
+    string(REGEX MATCH "(.*sm_)([0-9]+)" _ ${line})
+    if(CMAKE_MATCH_2 LESS_EQUAL chip)
+      set(target ${CMAKE_MATCH_1}${chip})
+    endif()
+  endforeach()
+  list(APPEND targets ${target})
 endforeach()
 
 set(flags ${CMAKE_CURRENT_LIST_DIR}/nvcc.flags)
 file(GLOB kernels CONFIGURE_DEPENDS ops/*/cuda/*.cu)
 prefillkit_library(cuda ${kernels})
 set_source_files_properties(${kernels} PROPERTIES
-  COMPILE_OPTIONS "--options-file=${flags};--threads=2;${targets}" OBJECT_DEPENDS ${flags})
+  COMPILE_OPTIONS "--options-file=${flags};${targets}" OBJECT_DEPENDS ${flags})
 set_target_properties(prefillkit_cuda PROPERTIES LINKER_LANGUAGE CXX)
 
 # The wheel embeds NVIDIA's runtime, so it carries NVIDIA's licence.
