@@ -42,7 +42,7 @@ def jobs(on_hardware: Sequence[str], only: Sequence[str] = ()) -> dict[str, list
 def _extras() -> Iterator[str]:
     for variant in all_variants().values():
         if variant.is_plugin:
-            requirements = [f"{variant.project}>={variant.since}", *variant.requires]
+            requirements = [f"{variant.project}>=0.1", *variant.requires]
             yield f"{variant.name} = {json.dumps(requirements)}"
 
 

@@ -30,7 +30,6 @@ class Variant:
     name: str
     backend: str
     most_kib: int
-    since: str = "0.1"
     requires: tuple[str, ...] = ()
     toolkit: str = ""
     conda: tuple[str, ...] = ()
@@ -99,6 +98,8 @@ def _is_required(key: Field[Any]) -> bool:
 def _entry(kind: type[_Entry], label: str, name: str, facts: object) -> _Entry:
     if not isinstance(facts, dict):
         raise ValueError(f"{label} is {facts!r}, expected a table")
+    # Earlier files may have it.
+    facts.pop("since", None)
     known = {each.name: each for each in fields(kind)[1:]}
     if unknown := [key for key in facts if key not in known]:
         raise ValueError(f"{label} has {unknown[0]!r}, expected only {', '.join(known)}")

@@ -1,20 +1,23 @@
 """Addresses that work away from the repository: on an index's page, and in a release's notes."""
 
-import json
 import re
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
-from urllib.parse import urljoin, urlsplit
 
 from ..toml import read_toml
 
-# Code comes first, so that nothing in it is taken for a link.
-_CODE_OR_LINK = re.compile(
-    r"^ *(?P<fence>```+|~~~+).*?^ *(?P=fence)"
-    r"|(?P<ticks>`+)(?:(?!\n\n).)+?(?P=ticks)"
-    r"|(?:(?P<image>!\[[^\]]*)?\]\(|^\[[^\]^\n]+\]: +)(?P<target>[^\s()<>]+)",
-    re.M | re.S,
-)
+#: What follows a link's text, up to a relative target. `calls[0](x)` is code, and no link.
+_TO_RELATIVE = r"\]\()(?!#|//|\w+:)\.?/?"
+_README_PLUGIN = """
+[tool.scikit-build.metadata.readme]
+provider = "scikit_build_core.metadata.fancy_pypi_readme"
+
+[tool.hatch.metadata.hooks.fancy-pypi-readme]
+content-type = "text/markdown"
+fragments = [{{ path = "README.md" }}]
+substitutions = [{}]
+"""
 
 
 @dataclass(frozen=True)
@@ -25,24 +28,25 @@ class Links:
     tag: str
 
     def to(self, path: str, view: str = "blob") -> str:
-        return urljoin(f"{self.repository}/{view}/{self.tag}/", path.lstrip("/"))
+        return f"{self.repository}/{view}/{self.tag}/{path}"
+
+    @property
+    def _substitutions(self) -> dict[str, str]:
+        return {
+            rf"(!\[[^\]]*{_TO_RELATIVE}": rf"\1{self.to('', 'raw')}",
+            rf"((?<![\w`])\[(?:[^\[\]]|\[[^\]]*\])*{_TO_RELATIVE}": rf"\1{self.to('')}",
+        }
 
     def made_absolute(self, markdown: str) -> str:
-        """`markdown` is from a file in the repository's root."""
+        for pattern, replacement in self._substitutions.items():
+            markdown = re.sub(pattern, replacement, markdown)
+        return markdown
 
-        def rewritten(found: re.Match[str]) -> str:
-            target = found["target"]
-            if not target or target.startswith(("#", "//")) or urlsplit(target).scheme:
-                return found[0]
-            address = self.to(target, "raw" if found["image"] else "blob")
-            return found[0].removesuffix(target) + address
-
-        return _CODE_OR_LINK.sub(rewritten, markdown)
-
-    def write_into(self, project: Path) -> None:
-        """Change an unpacked sdist's README, and give it URLs unless it has its own."""
-        readme, pyproject = project / "README.md", project / "pyproject.toml"
-        readme.write_text(self.made_absolute(readme.read_text("utf-8")), "utf-8")
+    def write_into(self, pyproject: Path) -> None:
+        """Have hatch-fancy-pypi-readme rewrite the README's links, and add URLs if it has none."""
+        text = pyproject.read_text("utf-8").replace('readme = "README.md"', 'dynamic = ["readme"]')
+        rule = "{{ pattern = '{}', replacement = '{}' }}"
+        text += _README_PLUGIN.format(", ".join(starmap(rule.format, self._substitutions.items())))
         if "urls" not in read_toml(pyproject)["project"]:
             urls = {
                 "Source": self.repository,
@@ -50,6 +54,5 @@ class Links:
                 "Changelog": self.to("CHANGELOG.md"),
                 "Issues": f"{self.repository}/issues",
             }
-            table = "".join(f"{name} = {json.dumps(url)}\n" for name, url in urls.items())
-            with pyproject.open("a", encoding="utf-8") as file:
-                file.write(f"\n[project.urls]\n{table}")
+            text += "\n[project.urls]\n" + "".join(f'{k} = "{url}"\n' for k, url in urls.items())
+        pyproject.write_text(text, "utf-8")

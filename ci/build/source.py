@@ -114,7 +114,7 @@ class Source:
         lines = pyproject.read_text("utf-8").splitlines(keepends=True)
         pyproject.write_text("".join(e for e in lines if not e.startswith(dropped)), "utf-8")
         if self.links:
-            self.links.write_into(project)
+            self.links.write_into(pyproject)
 
     def build_sdist(self, folder: Path) -> Path:
         """Every wheel is built from it, and so gets its metadata. The checkout is left as it is."""

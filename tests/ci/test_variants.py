@@ -22,6 +22,10 @@ def test_a_file_from_windows_reads_the_same(read):
     assert read("\ufeff" + MATRIX.replace("\n", "\r\n")) == read(MATRIX)
 
 
+def test_a_file_that_has_since_still_opens(read):
+    assert read(MATRIX.replace('"cuda"', '"cuda"\nsince = "0.2"')) == read(MATRIX)
+
+
 @pytest.mark.parametrize(
     ("right", "slip", "reason"),
     [

@@ -2,7 +2,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from ci.build.links import Links
-from ci.build.source import ROOT, Source
+from ci.build.source import ROOT, Source, unpack_sdist
 from ci.steps import ReleaseError
 from ci.toml import read_toml
 
@@ -15,7 +15,6 @@ FILES = "https://a.test/us/it/blob/v1.0/"
     [
         ('[`a`](./docs/a.md#b "c")', f'[`a`]({FILES}docs/a.md#b "c")'),
         ("[![a](a.png)](/LICENSE)", f"[![a]({FILES.replace('blob', 'raw')}a.png)]({FILES}LICENSE)"),
-        ("[a]: docs/a.md", f"[a]: {FILES}docs/a.md"),
         ("[a](#b) [c](https://b.test/d) [e](mailto:f@b.test)\n[^1]: note", None),
         ("`calls[0](x)` and ``a`[0](x)``\n\n```python\ncalls[0](x)\n\n`\n```\n", None),
     ],
@@ -24,8 +23,11 @@ def test_only_relative_links_change(text, expected):
     assert LINKS.made_absolute(text) == (expected or text)
 
 
-def test_every_link_of_the_readme_works_on_an_index():
-    blocks = MarkdownIt().parse(LINKS.made_absolute((ROOT / "README.md").read_text()))
+def test_every_link_of_the_readme_works_on_an_index(tmp_path):
+    source = Source(ROOT, Source.read().version, repository=LINKS.repository)
+    sdist = source.build_sdist(tmp_path)
+    readme = (unpack_sdist(sdist, tmp_path) / "PKG-INFO").read_text().partition("\n\n")[2]
+    blocks = MarkdownIt().parse(readme.replace(f"/{source.tag}/", "/v1.0/"))
     inline = [token for block in blocks for token in block.children or ()]
     targets = [token.attrs["href"] for token in inline if token.type == "link_open"]
     assert targets and all(target.startswith(("https://", "#")) for target in targets)
@@ -39,8 +41,7 @@ def test_the_address_is_the_projects_own_or_else_the_workflows(tmp_path, monkeyp
         return Source.read(tmp_path).links
 
     def urls():
-        (tmp_path / "README.md").touch()
-        LINKS.write_into(tmp_path)
+        LINKS.write_into(tmp_path / "pyproject.toml")
         return read_toml(tmp_path / "pyproject.toml")["project"]["urls"]
 
     assert read() is None
