@@ -1,59 +1,33 @@
-"""The previous release's source and builds, against which `ci/nox -s compatibility` tests."""
+"""Earlier commits' files, against which the compatibility tests and the regression gate run."""
 
-import io
 import shutil
 import subprocess
-import tarfile
-from dataclasses import dataclass
 from pathlib import Path
 
-from .build.cuda import CudaBuild, cuda_builds
+from .build.cuda import CudaBuild
+from .variants import variant_named
 
+_ROOT = Path(__file__).parent.parent
 #: The commit of the latest release. Move it on once a release is published.
-COMMIT = "367046ec429e2686408e87f887358084e30d7edf"
-#: The one of its plugins that is built and run.
-PLUGIN = "cu13"
+COMMIT = "738da840dab025a5b39e663304d4fa630c51d698"
 
 
-def export(repository: Path, commit: str, folder: Path) -> None:
-    """Put the commit's files in `folder`, unless an earlier call has."""
-    if folder.exists():
-        return
-    archive = subprocess.run(["git", "archive", commit], cwd=repository, capture_output=True)
-    if archive.returncode:
-        raise ValueError(
-            f"the previous release, commit {commit[:7]}, is not in this checkout's history. "
-            "Run: git fetch --unshallow, or give its files with --source FOLDER"
-        )
-    draft = folder.with_name(f"{folder.name}.part")
-    shutil.rmtree(draft, ignore_errors=True)
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        # Our own archive, and Python 3.10.0 has no filters.
-        files.extraction_filter = lambda member, _: member
-        files.extractall(draft)
-    draft.replace(folder)
+def source_of(commit: str = COMMIT, repository: Path = _ROOT) -> Path:
+    """The commit's files, in a folder under build/previous/ that also keeps their builds."""
+    folder = repository / "build" / "previous" / commit[:7] / "source"
+    if not folder.exists():
+        archive = subprocess.run(["git", "archive", commit], cwd=repository, capture_output=True)
+        if archive.returncode:
+            raise ValueError(
+                f"commit {commit[:7]} is not in this checkout's history. Run: git fetch --unshallow"
+            )
+        shutil.rmtree(draft := folder.with_suffix(".part"), ignore_errors=True)
+        draft.mkdir(parents=True)
+        subprocess.run(["tar", "--extract"], input=archive.stdout, cwd=draft, check=True)
+        draft.replace(folder)
+    return folder
 
 
-@dataclass(frozen=True)
-class _PluginBuild(CudaBuild):
-    home: Path
-
-    @property
-    def folder(self) -> Path:
-        return self.home
-
-
-@dataclass(frozen=True)
-class PreviousRelease:
-    source: Path
-    #: Where its builds are kept.
-    folder: Path
-
-    @property
-    def site(self) -> Path:
-        """Its core wheel, unpacked."""
-        return self.folder / "site"
-
-    @property
-    def plugin(self) -> CudaBuild:
-        return _PluginBuild(cuda_builds()[PLUGIN].variant, self.folder / PLUGIN)
+def plugin_build() -> CudaBuild:
+    """Of the one of its plugins that is built and run."""
+    return CudaBuild(variant_named("cu13"), home=source_of().parent)

@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
@@ -17,10 +17,11 @@ class CudaBuild:
     """Where `ci/nox -s cuda` builds a variant."""
 
     variant: Variant
+    home: Path = field(default=_BUILD, kw_only=True)
 
     @property
     def folder(self) -> Path:
-        return _BUILD / self.variant.name
+        return self.home / self.variant.name
 
     @property
     def cmake_tree(self) -> Path:

@@ -3,16 +3,14 @@
 import nox
 
 from ..build.plugins import stage
-from ..environments import BUILD, ROOT, install_project
+from ..environments import BUILD, ROOT, share_environment
 from ..variants import all_variants, this_machine
 
 
 @nox.session
 def ascend(session: nox.Session) -> None:
     """Run the Ascend kernels without an NPU, and their speed gate. Arguments go to pytest."""
-    install_project(session, "test")
-    # The PTO headers are downloaded with pip.
-    session.install("--quiet", "pip")
+    share_environment(session)
     # The gate comes first, and so installs the compiler before the test workers want it.
     session.run("python", "-m", "ci.gates.ascend")
     session.run("python", "-m", "ci.emulators.cann.host_or_device")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nox
 
-from ..environments import ROOT, install_groups, install_project
+from ..environments import ROOT, install_project, share_environment
 from ..toolchains import conda_prefix
 
 _NATIVE_SOURCES = ("*.h", "*.hpp", "*.c", "*.cpp", "*.cu", "*.cuh")
@@ -28,8 +28,7 @@ _VERSION_SENSITIVE_TESTS = (
 )
 
 
-def _install_for_tests(session: nox.Session) -> None:
-    install_project(session, "test")
+def _install_references(session: nox.Session) -> None:
     # flash-linear-attention is only read as an independent reference, so it needs no GPU packages.
     # If it could be imported, transformers 5.17 would send CPU tensors to Triton.
     session.install("--quiet", "--no-deps", "--target=.nox/references", "fla-core")
@@ -44,7 +43,10 @@ def _pytest(session: nox.Session, *arguments: str) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests, on every instruction set that this machine has. Arguments go to pytest."""
-    _install_for_tests(session)
+    share_environment(session)
+    _install_references(session)
+    # Into a pipe, Python would hold the progress back.
+    session.env["PYTHONUNBUFFERED"] = "1"
     _pytest(session, *session.posargs)
 
 
@@ -61,7 +63,8 @@ def oldest(session: nox.Session) -> None:
     constraints = Path(session.create_tmp()).absolute() / "oldest.txt"
     constraints.write_text("\n".join(pins))
     session.env["UV_CONSTRAINT"] = constraints.as_uri()
-    _install_for_tests(session)
+    install_project(session, "test")
+    _install_references(session)
     session.log(f"testing on {' and '.join(pins)}")
     _pytest(session, "-q", *(session.posargs or _VERSION_SENSITIVE_TESTS))
 
@@ -69,7 +72,8 @@ def oldest(session: nox.Session) -> None:
 @nox.session
 def newest(session: nox.Session) -> None:
     """Run the same tests on the newest torch and transformers, be they pre-releases."""
-    _install_for_tests(session)
+    install_project(session, "test")
+    _install_references(session)
     # Apart, so that no other package holds them back. Naming a pre-release admits the others.
     upgrades = ("--upgrade-package=torch", "--upgrade-package=transformers")
     session.install(*upgrades, "torch>=0a0", "transformers>=0a0")
@@ -80,7 +84,7 @@ def newest(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check formatting, lint, types, and the direction of imports and includes."""
-    install_groups(session, "lint")
+    share_environment(session)
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     listing = ("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard")
@@ -92,7 +96,6 @@ def lint(session: nox.Session) -> None:
     session.run(actionlint, *sorted(ROOT.glob(".github/workflows/*.yml")), external=True)
     session.run("zizmor", "--offline", "--quiet", ".github")
     session.run("python", "-m", "ci.includes")
-    install_project(session, "test")
     session.run("lint-imports", "--no-cache")
     packages = ("-p", "prefillkit", "-p", "_prefillkit_vllm", "-p", "ci")
     session.run("mypy", "--strict", *packages, "-m", "noxfile")

@@ -1,70 +1,62 @@
-"""The session that runs the previous release's programs, files and plugin on this checkout."""
+"""The sessions that compare this checkout with an earlier one, or with a slowed copy of itself."""
 
-import argparse
-import hashlib
+import json
 import shutil
-import zipfile
-from pathlib import Path
 
 import nox
 
-from ..build.cuda import cuda_builds
-from ..environments import BUILD, ROOT, build_wheel, install_project
-from ..previous_release import COMMIT, PLUGIN, PreviousRelease, export
+from ..environments import BUILD, ROOT, build_wheel, install_apart, share_environment
+from ..previous_release import plugin_build, source_of
+from .cuda import install_plugin
 
-
-def _previous(session: nox.Session, source: Path | None) -> PreviousRelease:
-    if source:
-        if not (source / "pyproject.toml").is_file():
-            session.error(f"--source is {source}, expected a checkout or an unpacked sdist")
-        name = hashlib.sha256(bytes(source.resolve())).hexdigest()
-        return PreviousRelease(source.resolve(), BUILD / "previous" / f"given-{name[:7]}")
-    folder = BUILD / "previous" / COMMIT[:7]
-    try:
-        export(ROOT, COMMIT, folder / "source")
-    except ValueError as error:
-        session.error(str(error))
-    return PreviousRelease(folder / "source", folder)
-
-
-def _unpack_core(session: nox.Session, previous: PreviousRelease, wheel: Path | None) -> None:
-    folder = previous.folder
-    if wheel is None:
-        wheel = build_wheel(session, previous.source, folder / "cpu", folder / "wheel")
-    shutil.rmtree(previous.site, ignore_errors=True)
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(previous.site)
-    shutil.copy(wheel, previous.site)
-
-
-def _install_plugin(session: nox.Session, previous: PreviousRelease) -> None:
-    build = previous.plugin
-    staged, env = build.folder / "source", {"CUDACXX": str(build.toolkit / "bin" / "nvcc")}
-    with session.chdir(previous.source):
-        session.run("python", "-B", "-m", "ci.plugins", PLUGIN, staged)
-    wheel = build_wheel(session, staged, build.cmake_tree, build.folder / "wheel", env)
-    session.install("--quiet", f"--reinstall-package={build.variant.project}", str(wheel))
-    # The emulator's own objects, where the `cuda` session has compiled them already.
-    (build.folder / "emulator").mkdir(exist_ok=True)
-    for compiled in cuda_builds()[PLUGIN].folder.glob("emulator/*.o"):
-        shutil.copy2(compiled, build.folder / "emulator")
+_CLEAN_RUNS = 10
+_KERNEL_CALL = "call.kernel_.work("
+_SLOWDOWN = """#pragma once
+#include <time.h>
+struct Slowdown {
+  static double now() {
+    timespec time;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return time.tv_sec + 1e-9 * time.tv_nsec;
+  }
+  const double start = now();
+  ~Slowdown() { for (const double end = start + 1.15 * (now() - start); now() < end;); }
+};
+"""
 
 
 @nox.session
 def compatibility(session: nox.Session) -> None:
-    """Run the previous release's programs, files and plugin here. Other arguments go to pytest."""
-    parser = argparse.ArgumentParser(prog="ci/nox -s compatibility --", allow_abbrev=False)
-    parser.add_argument("--source", type=Path, metavar="FOLDER", help="in place of git's history")
-    parser.add_argument("--wheel", type=Path, help="its core wheel, in place of a build")
-    options, pytest_arguments = parser.parse_known_args(session.posargs)
-    if options.wheel and not zipfile.is_zipfile(options.wheel):
-        session.error(f"--wheel is {options.wheel}, expected a wheel")
-    previous = _previous(session, options.source)
-    install_project(session, "test")
-    _unpack_core(session, previous, options.wheel)
-    _install_plugin(session, previous)
-    places = (f"--previous-source={previous.source}", f"--previous-builds={previous.folder}")
-    # By file, so that the previous release is started once.
-    workers = ("-n2", "--dist=loadfile")
-    arguments = ("tests/compatibility", *places, *workers, *pytest_arguments)
-    session.run("pytest", "-q", *arguments, env={"OMP_NUM_THREADS": "1"})
+    """Run the previous release's programs and files here, and with `-- --nightly` its plugin."""
+    share_environment(session)
+    if "--nightly" in session.posargs:
+        install_plugin(session, plugin_build(), source_of(), "90")
+    tests = ("tests/compatibility", *session.posargs)
+    session.run("pytest", *tests, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+def regression_drill(session: nox.Session) -> None:
+    """Require the regression gate to fail each kernel at 15% slower, and pass ten clean runs."""
+    share_environment(session)
+    folder = BUILD / "drill"
+    shutil.rmtree(source := folder / "source", ignore_errors=True)
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.so"))
+    header = source / "ops/runtime/cpu/call.h"
+    # The last drill left the slowed objects.
+    header.touch()
+    clean = build_wheel(session, source, folder / "cmake", folder / "clean")
+    text = header.read_text().replace(_KERNEL_CALL, f"Slowdown(), {_KERNEL_CALL}")
+    header.write_text(_SLOWDOWN + text)
+    slowed = build_wheel(session, source, folder / "cmake", folder / "slowed")
+    session.env["GOMP_SPINCOUNT"] = "10000"
+    report = folder / "report.json"
+    gate = ("python", "-m", "ci.gates.regression", f"--previous={clean}", f"--report={report}")
+    install_apart(session, slowed, folder / "site")
+    session.run(*gate, f"--wheel={slowed}", success_codes=[1])
+    results = json.loads(report.read_text())["results"]
+    if missed := [r["workload"] for r in results if r["kind"] == "kernel" and r["passed"]]:
+        session.error(f"the gate passed the slowed {', '.join(missed)}")
+    install_apart(session, clean, folder / "site")
+    for _ in range(_CLEAN_RUNS):
+        session.run(*gate, f"--wheel={clean}")

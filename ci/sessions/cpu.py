@@ -6,7 +6,7 @@ from pathlib import Path
 
 import nox
 
-from ..environments import BUILD, ROOT, install_project
+from ..environments import BUILD, ROOT, share_environment
 from ..toolchains import conda_prefix
 
 _EMULATORS = ROOT / "ci" / "emulators" / "cpu"
@@ -46,7 +46,7 @@ def _runtime_library(session: nox.Session, compiler: str | Path, name: str) -> P
 @nox.session
 def sanitize(session: nox.Session) -> None:
     """Run the CPU kernels' tests under ASan and UBSan, or with `-- --short` some. Needs GCC."""
-    install_project(session, "test")
+    share_environment(session)
     flags = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
     library = _build(session, "sanitize", CMAKE_CXX_COMPILER="g++", CMAKE_CXX_FLAGS_RELEASE=flags)
     # Python is not built with ASan, so its runtime and the C++ one that it wraps must load first.
@@ -64,7 +64,7 @@ def sanitize(session: nox.Session) -> None:
 @nox.session
 def avx512(session: nox.Session) -> None:
     """Run the AVX-512 levels' source on SIMDe's models of its intrinsics. Needs only AVX2."""
-    install_project(session, "test")
+    share_environment(session)
     includes = f"{_EMULATORS / 'avx512'};{conda_prefix('simde', 'simde=0.8.2') / 'include'}"
     library = _build(
         session, "avx512", PREFILLKIT_SIMULATED_AVX512=includes, CMAKE_CXX_FLAGS_RELEASE="-O1"
@@ -80,7 +80,7 @@ def aarch64(session: nox.Session) -> None:
     """Cross-build for Arm, and run the accuracy cases under qemu through the C ABI."""
     if not (qemu := shutil.which("qemu-aarch64")):
         session.error("qemu-aarch64 is missing; on Debian or Ubuntu, install qemu-user")
-    install_project(session, "test")
+    share_environment(session)
     prefix = conda_prefix("aarch64", "gxx_linux-aarch64=14", "sysroot_linux-aarch64=2.28")
     compiler = prefix / "bin" / "aarch64-conda-linux-gnu-g++"
     target = {"CMAKE_SYSTEM_NAME": "Linux", "CMAKE_SYSTEM_PROCESSOR": "aarch64"}

@@ -1,29 +1,24 @@
 """The CUDA session. docs/cuda.md describes what it checks."""
 
 import shutil
+from pathlib import Path
 
 import nox
 
 from ..build.cuda import CudaBuild, cuda_builds
 from ..build.plugins import stage
-from ..environments import ROOT, install_project
-
-#: Machine code for all chips takes more than twice as long to build and to read.
-_QUICK_ARCHITECTURES = "90"
+from ..environments import ROOT, build_wheel, install_apart, share_environment
 
 
-def _install_plugin(session: nox.Session, build: CudaBuild) -> None:
-    name = build.variant.name
-    architectures = "all" if "--nightly" in session.posargs else _QUICK_ARCHITECTURES
-    session.install(
-        "--quiet",
-        f"--reinstall-package=prefillkit-{name}",
-        "--no-build-isolation",
-        f"--config-setting=build-dir={build.cmake_tree}",
-        f"--config-setting=cmake.define.PREFILLKIT_CUDA_ARCHITECTURES={architectures}",
-        str(stage(build.variant, ROOT, build.folder / "source")),
-        env={"CUDACXX": str(build.toolkit / "bin" / "nvcc")},
-    )
+def install_plugin(session: nox.Session, build: CudaBuild, root: Path, chips: str) -> None:
+    """Machine code for all chips takes more than twice as long to build and to read."""
+    env = {
+        "CUDACXX": str(build.toolkit / "bin" / "nvcc"),
+        "CMAKE_ARGS": f"-DPREFILLKIT_CUDA_ARCHITECTURES={chips}",
+    }
+    source = stage(build.variant, root, build.folder / "source")
+    wheel = build_wheel(session, source, build.cmake_tree, build.folder / "wheel", env)
+    install_apart(session, wheel, build.folder / "site")
 
 
 @nox.session
@@ -37,17 +32,11 @@ def cuda(session: nox.Session) -> None:
     pytest_arguments = [argument for argument in session.posargs if argument not in builds]
     if not shutil.which("g++"):
         session.error("nvcc and the emulator need g++ 12 or later. Run: apt-get install g++")
-    install_project(session, "test")
+    share_environment(session)
     for name in names or builds:
-        _install_plugin(session, builds[name])
-        session.run("python", "-m", "ci.gates.cuda.speed", name)
-        session.run(
-            "pytest",
-            "tests/cuda",
-            f"--variant={name}",
-            "-n",
-            "auto",
-            "--maxprocesses=4",
-            *pytest_arguments,
-            env={"OMP_NUM_THREADS": "1"},
+        install_plugin(
+            session, builds[name], ROOT, "all" if "--nightly" in session.posargs else "90"
         )
+        session.run("python", "-m", "ci.gates.cuda.speed", name)
+        tests = ("tests/cuda", f"--variant={name}", "-n2", *pytest_arguments)
+        session.run("pytest", *tests, env={"OMP_NUM_THREADS": "1"})

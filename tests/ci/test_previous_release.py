@@ -2,7 +2,7 @@ import subprocess
 
 import pytest
 
-from ci.previous_release import COMMIT, export
+from ci.previous_release import COMMIT, source_of
 
 
 def test_a_commit_is_exported_and_a_missing_one_is_named(tmp_path):
@@ -11,8 +11,6 @@ def test_a_commit_is_exported_and_a_missing_one_is_named(tmp_path):
     for command in ("init", "add file", "commit --no-gpg-sign -m first"):
         subprocess.run([*git, *command.split()], check=True, capture_output=True)
     (tmp_path / "file").write_text("changed")
-    export(tmp_path, "HEAD", tmp_path / "build" / "source")
-    assert (tmp_path / "build" / "source" / "file").read_text() == "released"
-    with pytest.raises(ValueError, match=f"commit {COMMIT[:7]}, is not in .*git fetch --unshallow"):
-        export(tmp_path, COMMIT, tmp_path / "other")
-    assert not (tmp_path / "other").exists()
+    assert (source_of("HEAD", tmp_path) / "file").read_text() == "released"
+    with pytest.raises(ValueError, match=f"commit {COMMIT[:7]} is not in .*git fetch --unshallow"):
+        source_of(COMMIT, tmp_path)

@@ -1,37 +1,32 @@
-"""What was written for the previous release. `ci/nox -s compatibility` builds that release."""
+"""What earlier releases left with their users. Their source comes from git's history."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
-from ci.previous_release import PreviousRelease
-
-
-def pytest_addoption(parser):
-    parser.addoption("--previous-source", type=Path)
-    parser.addoption("--previous-builds", type=Path)
-
-
-def previous_release(config):
-    places = [config.getoption(f"previous_{name}") for name in ("source", "builds")]
-    if not all(places):
-        raise pytest.UsageError("the previous release is not given. Run: ci/nox -s compatibility")
-    return PreviousRelease(*places)
-
-
-def pytest_generate_tests(metafunc):
-    if "example" in metafunc.fixturenames:
-        examples = sorted(previous_release(metafunc.config).source.glob("examples/*.py"))
-        assert examples
-        metafunc.parametrize("example", examples, ids=lambda path: path.name)
+from ci.previous_release import source_of
+from ci.toml import read_toml
+from prefillkit.ops.runtime.library.cpu import CpuBackend
 
 
 @pytest.fixture(scope="session")
-def previous(pytestconfig):
-    return previous_release(pytestconfig)
+def site_of(tmp_path_factory):
+    """Lays out a checkout's package as its wheel does, but around today's CPU library."""
+
+    def site_of(source: Path):
+        site = tmp_path_factory.mktemp("site")
+        settings = read_toml(source / "pyproject.toml")["tool"]["scikit-build"]
+        for package, folder in settings["wheel"]["packages"].items():
+            shutil.copytree(source / folder, site / package)
+        shutil.copy(CpuBackend().path, site / "prefillkit/ops/runtime")
+        (site / "prefillkit-0.dist-info").mkdir()
+        (site / "prefillkit-0.dist-info/METADATA").write_text("Name: prefillkit\nVersion: 0\n")
+        return site
+
+    return site_of
 
 
 @pytest.fixture(scope="session")
-def manual(previous):
-    pages = [previous.source / "README.md", *sorted(previous.source.glob("docs/*.md"))]
-    return "\n".join(page.read_text() for page in pages)
+def previous_site(site_of):
+    return site_of(source_of())

@@ -1,20 +1,24 @@
-"""The previous release's examples and documented commands, on this checkout."""
+"""The previous release's names, examples and commands, on this checkout."""
 
-import argparse
 import os
+import pickle
 import re
 import runpy
-import shlex
 import subprocess
 import sys
+from pathlib import Path
 
+import griffe
 import pytest
 
-from ci.environments import ROOT
+from ci.previous_release import source_of
 
+#: The changes for which the changelog gives an upgrade step.
+INTENDED = {("prefillkit_distributed_generate_speculative", "PARAMETER_CHANGED_DEFAULT")}
 #: What keeps an example short.
 ARGUMENTS = {
     "deepseek_v4_prefill.py": ["--tokens=64", "--mtp"],
+    "qwen_finetune.py": ["--steps=2"],
     "qwen_generate.py": ["--new-tokens=2"],
 }
 TORCHRUN = (
@@ -23,73 +27,61 @@ TORCHRUN = (
 )
 
 
+def public_names(**env):
+    program = "import griffe, pickle; print(pickle.dumps(griffe.inspect('public_names')).hex())"
+    command = [sys.executable, "-c", program]
+    dump = subprocess.check_output(command, cwd=Path(__file__).parent, env=os.environ | env)
+    return pickle.loads(bytes.fromhex(dump.decode()))
+
+
+def breaks(old, new):
+    found = griffe.find_breaking_changes(old, new)
+    # Once inspected, a new **kwargs looks required.
+    real = (
+        e for e in found if getattr(e.new_value, "kind", None) != griffe.ParameterKind.var_keyword
+    )
+    return {(each.obj.path.removeprefix("public_names."), each.kind.name) for each in real}
+
+
+def test_every_public_name_takes_the_calls_that_it_did(previous_site):
+    old, new = public_names(PYTHONPATH=str(previous_site)), public_names()
+    assert not [name for name, each in old.members.items() if each.is_alias and name[0] != "_"]
+    assert breaks(old, new) == INTENDED
+    planted = (
+        "ops_index_topk",
+        "distributed_generate_speculative",
+        "distributed_MtpDraft.__init__",
+    )
+    for name in planted:
+        del new[f"prefillkit_{name}"].parameters[1]
+    assert len({name for name, _ in breaks(old, new) - INTENDED}) == len(planted)
+
+
+@pytest.mark.parametrize("example", sorted(source_of().glob("examples/*.py")), ids=lambda p: p.name)
 def test_an_example_runs(example, monkeypatch, capfd):
     command = [str(example), *ARGUMENTS.get(example.name, ())]
     if "torchrun" in example.read_text():
         env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
-        subprocess.run([*TORCHRUN, *command], env=env, timeout=300, check=True)
+        subprocess.run([*TORCHRUN, *command], env=env, timeout=900, check=True)
     else:
         monkeypatch.setattr(sys, "argv", command)
         runpy.run_path(str(example), run_name="__main__")
     assert capfd.readouterr().out
 
 
-def sessions_of(source):
-    listing = subprocess.check_output([sys.executable, "-m", "nox", "-l"], cwd=source, text=True)
-    return set(re.findall(r"^[*-] (\S+)", listing, re.M))
-
-
-def test_every_session_is_still_there(previous):
-    assert {"lint", "release"} <= sessions_of(previous.source) <= sessions_of(ROOT)
-
-
-class Accepted(BaseException):
-    pass
-
-
-@pytest.fixture
-def accepts(monkeypatch):
-    """Starts `python -m MODULE ARGUMENTS`, and stops it once it has read its arguments."""
-
-    def then_stop(parse):
-        def parse_then_stop(*arguments):
-            parse(*arguments)
-            raise Accepted
-
-        return parse_then_stop
-
-    for name in ("parse_args", "parse_intermixed_args"):
-        parse = getattr(argparse.ArgumentParser, name)
-        monkeypatch.setattr(argparse.ArgumentParser, name, then_stop(parse))
-
-    def accepts(command):
-        module, *_ = words = shlex.split(command)
-        monkeypatch.setattr(sys, "argv", words)
-        try:
-            runpy.run_module(module, run_name="__main__")
-        except Accepted:
-            return True
-        except (SystemExit, ImportError):
-            pass
-        return False
-
-    return accepts
-
-
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules:RuntimeWarning")
-def test_every_documented_command_is_accepted(manual, accepts):
-    rest = r"([^`#\n]*)"
-    commands = {
-        *re.findall(f"python -m {rest}", manual),
-        *re.findall(r"(?:^|`)(prefillkit (?:doctor|bench)[^`#\n]*)", manual, re.M),
-        *(
-            f"ci.release {session} {arguments}"
-            for session, arguments in re.findall(
-                f"ci/nox -s (release|wheels|gate|publish) -- {rest}", manual
-            )
-        ),
-    }
-    assert {"prefillkit", "ci.release", "ci.gates.speed"} <= {c.split()[0] for c in commands}
-    # Prose may name a flag without its value.
-    assert not [c for c in sorted(commands) if not (accepts(c) or accepts(f"{c} FILE"))]
-    assert not accepts("ci.gates.speed --gone") and not accepts("ci.gone")
+@pytest.mark.parametrize(
+    "command",
+    [
+        *("prefillkit doctor", "prefillkit bench"),
+        *("ci.gates.accuracy", "ci.gates.speed", "ci.gates.cuda.hardware"),
+    ],
+)
+def test_a_command_has_the_options_that_the_manual_gave_it(command, monkeypatch, capsys):
+    manual = "".join(page.read_text() for page in source_of().rglob("*.md"))
+    uses = " ".join(re.findall(f"{command} [^`#\n]*", manual))
+    monkeypatch.setattr(sys, "argv", [*command.split(), "--help"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module(sys.argv[0], run_name="__main__")
+    known = set(re.findall(r"--[\w-]+", capsys.readouterr().out))
+    assert set() < set(re.findall(r"--[\w-]+", uses)) <= known

@@ -166,7 +166,8 @@ sys.modules.update(dict.fromkeys(["transformers", "fla"]))
 sys.meta_path = [f for f in sys.meta_path if "ScikitBuild" not in type(f).__name__]
 torch.version.cuda = "{toolkit}"
 import prefillkit
-from ci.gates.cuda import hardware, on_gpu
+from ci.gates.cuda import hardware
+from ci.gpu import on_gpu
 (target,) = on_gpu.targets_named("cuda")
 assert all(on_gpu.tasks_of(step, target) for step in hardware.STEPS)
 print(prefillkit.__file__, target.backend.path)
