@@ -12,9 +12,11 @@ _ROOT = Path(__file__).parent.parent
 _BLOCK = re.compile(r"(Written by `python -m ci\.variant_tables write`[^\n]*\n).*?^$", re.M | re.S)
 
 
-def jobs(on_hardware: Sequence[str], only: Sequence[str] = ()) -> dict[str, list[dict[str, str]]]:
+def jobs(
+    on_hardware: Sequence[str], only: Sequence[str] = (), cann: bool = True
+) -> dict[str, list[dict[str, str]]]:
     """Matrices for GitHub. `on_hardware` names the wheels that have a runner, as cu13-x86_64.
-    With `only`, the other wheels have no jobs."""
+    With `only`, the other wheels have no jobs. Without it, `cann` says whether CANN's do."""
     plugins = {name for name, variant in all_variants().items() if variant.is_plugin}
     every = {
         f"{name}-{machine.name}": {
@@ -30,7 +32,8 @@ def jobs(on_hardware: Sequence[str], only: Sequence[str] = ()) -> dict[str, list
         raise ValueError(f"the hardware runners include {unknown}, expected some of {known}")
     if unknown := [label for label in only if label not in every]:
         raise ValueError(f"the wheels include {unknown}, expected some of {list(every)}")
-    every = {label: job for label, job in every.items() if label in only or not only}
+    only = only or [label for label in every if cann or not label.startswith("cann")]
+    every = {label: job for label, job in every.items() if label in only}
     return {
         "build": list(every.values()),
         "hosted": [job for label, job in every.items() if label not in on_hardware],
@@ -82,11 +85,13 @@ def main() -> None:
     parser.add_argument("action", choices=("jobs", "write"))
     parser.add_argument("--hardware", default="", help="the wheels that have a runner")
     parser.add_argument("--only", default="", help="the wheels to build, if not all")
+    parser.add_argument("--cann", default="true", help="unless true, all is all but CANN")
     options = parser.parse_args()
     try:
         if options.action == "jobs":
             hardware = options.hardware.replace(",", " ").split()
-            for name, matrix in jobs(hardware, options.only.split()).items():
+            matrices = jobs(hardware, options.only.split(), options.cann == "true")
+            for name, matrix in matrices.items():
                 print(f"{name}={json.dumps(matrix)}")
         else:
             for path, text in generated_files().items():

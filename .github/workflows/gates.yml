@@ -20,12 +20,22 @@ on:
 permissions: {}
 
 env:
-  # The index that holds the previous release.
-  INDEX: ${{ vars.RELEASE_INDEX || 'pypi' }}
+  # What a wheel is timed against: a pull request's merge base, or else the previous release.
+  BASELINE: >-
+    ${{ github.event_name == 'pull_request'
+    && format('--against={0}', github.event.pull_request.base.sha)
+    || format('--repository={0}', vars.RELEASE_INDEX || 'pypi') }}
 
 jobs:
   checks:
-    name: Checks
+    name: ${{ matrix.command }}
+    strategy:
+      fail-fast: false
+      matrix:
+        command:
+          - .ci/run
+          - ci/nox -s sanitize -- --short
+          - ci/nox -s compatibility -- --nightly -k plugin
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     permissions:
@@ -34,12 +44,15 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
-          # The compatibility session builds the previous release from its commit.
           fetch-depth: 0
       - uses: ./.github/actions/prepare # zizmor: ignore[self-repository]
         with:
-          cache: ${{ inputs.cached && 'checks' || '' }}
-      - run: .ci/run
+          cache: ${{ inputs.cached && matrix.command || '' }}
+      - run: xargs env <<< "$COMMAND"
+        env:
+          COMMAND: ${{ matrix.command }}
+          # Anything but a pull request gets every check.
+          CI_BASE: ${{ github.event.pull_request.base.sha || 'none' }}
 
   plan:
     name: Read the matrix
@@ -57,10 +70,11 @@ jobs:
           persist-credentials: false
       - id: jobs
         run: >-
-          python3 -m ci.variant_tables jobs --only="$WHEELS" --hardware="$HARDWARE"
+          python3 -m ci.variant_tables jobs --only="$WHEELS" --hardware="$HARDWARE" --cann="$CANN"
           >> "$GITHUB_OUTPUT"
         env:
           WHEELS: ${{ inputs.wheels }}
+          CANN: ${{ vars.CANN_BUILDS_WORK }}
           # A fork's wheels are all gated on GitHub's runners.
           HARDWARE: >-
             ${{ (github.event_name != 'pull_request'
@@ -114,6 +128,7 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+          fetch-depth: 0
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           pattern: wheel-*-${{ matrix.machine }}
@@ -122,7 +137,7 @@ jobs:
       - uses: ./.github/actions/prepare # zizmor: ignore[self-repository]
         with:
           cache: ${{ inputs.cached && matrix.variant || '' }}
-      - run: ci/nox -s gate -- "$VARIANT" --repository="$INDEX"
+      - run: ci/nox -s gate -- "$VARIANT" "$BASELINE"
         env:
           VARIANT: ${{ matrix.variant }}
       - if: ${{ !cancelled() }}
@@ -154,12 +169,13 @@ jobs:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
+          fetch-depth: 0
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           pattern: wheel-*-${{ matrix.machine }}
           path: dist/
           merge-multiple: true
-      - run: ci/nox -s gate -- "$VARIANT" --hardware --repository="$INDEX"
+      - run: ci/nox -s gate -- "$VARIANT" --hardware "$BASELINE"
         env:
           VARIANT: ${{ matrix.variant }}
       - if: ${{ !cancelled() }}

@@ -27,6 +27,9 @@ jobs:
           - session: ascend
             arguments: --nightly
           - session: compatibility
+            arguments: --nightly
+          - session: regression_drill
+          - session: lint
           - session: newest
           - session: vllm_newest
           - session: workflows

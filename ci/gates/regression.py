@@ -1,13 +1,14 @@
-"""The regression gate: a wheel's speed and results against the previous release's."""
+"""The regression gate: a wheel's speed and results against an earlier wheel's."""
 
 import os
 import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,17 @@ from prefillkit.bench.shapes import Use
 
 from .command import gate_parser, run_gate
 from .comparison import CALL_LIMIT, LIMIT, Comparison
+from .model_workloads import MODELS
 from .report import GateError, sha256, write_report
 from .targets import Target, workloads_for
 from .workload_server import LACKING
 
 _SITTINGS = 3
+#: These take another path through their kernel than its headline does.
+_OTHER_PATHS = ("norm/27B", "norm_backward/27B", "packed/flash-fp8-1", "packed/flash-fp4-48")
+#: The limit and the threads of each kind of comparison. Only one thread's time can be told apart
+#: from a busy machine's, so two threads are there just to show that a kernel still uses both.
+_KINDS = {"kernel": (LIMIT, 1), "model": (LIMIT, 1), "call": (CALL_LIMIT, 1), "threads": (1.5, 2)}
 
 
 @dataclass(frozen=True)
@@ -27,21 +34,26 @@ class _Side:
     wheel: Path
     process: "subprocess.Popen[bytes]"
 
-    def ask(self, request: str) -> str:
-        assert self.process.stdin and self.process.stdout
+    def send(self, request: str) -> "_Side":
+        assert self.process.stdin
         with suppress(BrokenPipeError):
             self.process.stdin.write(f"{request}\n".encode())
+        return self
+
+    def answer(self) -> str:
+        assert self.process.stdout
         if not (answer := self.process.stdout.readline()):
             raise GateError(f"{self.wheel} stopped while running the workloads")
         return answer.decode().strip()
 
 
-def _round(ours: _Side, theirs: _Side) -> float:
-    for side in (ours, theirs):
-        side.ask("move")
-    # Strictly in turns: a side that ran twice in a row would find its data still in the cache.
-    seconds = [float(side.ask("time")) for side in (ours, theirs) * 2]
-    return min(seconds[::2]) / min(seconds[1::2])
+def _sit(comparison: Comparison, *sides: _Side) -> None:
+    def seconds(expected: float) -> list[float]:
+        # Strictly in turns: a side that ran twice in a row would find its data still in the cache.
+        return [float(side.send(f"time {expected}").answer()) for side in sides]
+
+    expected = min(seconds(1))
+    comparison.sit(lambda: truediv(*seconds(expected)))
 
 
 @contextmanager
@@ -63,43 +75,49 @@ def _side(wheel: Path, device_type: str) -> Iterator[_Side]:
 
 
 def compare(
-    wheel: Path, previous: Path, limits: Mapping[str, float], device_type: str
+    wheel: Path, previous: Path, trials: Sequence[tuple[str, str]], device_type: str
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """A result for each workload in `limits` that both have, and the names of the rest."""
-    comparisons, same = {name: Comparison(limit) for name, limit in limits.items()}, {}
+    """A result for each kind and workload in `trials` that both have, and the names of the rest."""
+    comparisons, same = {trial: Comparison(_KINDS[trial[0]][0]) for trial in trials}, {}
     for _ in range(_SITTINGS):
-        if not (undecided := [name for name, each in comparisons.items() if not each.cleared]):
+        if not (undecided := [trial for trial, each in comparisons.items() if not each.cleared]):
             break
         with _side(wheel, device_type) as ours, _side(previous, device_type) as theirs:
-            for name in undecided:
-                if (digest := ours.ask(name)) == LACKING:
+            for kind, name in undecided:
+                asked = [side.send(f"{_KINDS[kind][1]} {name}") for side in (ours, theirs)]
+                digest, earlier = (side.answer() for side in asked)
+                if digest == LACKING:
                     raise GateError(f"{wheel} lacks the operator of {name}")
-                if (earlier := theirs.ask(name)) == LACKING:
-                    del comparisons[name]
+                if earlier == LACKING:
+                    del comparisons[kind, name]
                     continue
                 same[name] = digest == earlier
-                comparisons[name].sit(lambda: _round(ours, theirs))
+                _sit(comparisons[kind, name], ours, theirs)
     results = [
-        {"workload": name, **asdict(each.interval), "limit": each.limit}
-        | {"passed": each.passed, "same": same[name]}
-        for name, each in comparisons.items()
+        {"workload": f"{name}, 2 threads" if kind == "threads" else name, "kind": kind}
+        | {**asdict(each.interval), "limit": each.limit, "passed": each.passed, "same": same[name]}
+        for (kind, name), each in comparisons.items()
     ]
-    return results, [name for name in limits if name not in comparisons]
+    return results, list(dict.fromkeys(name for _, name in trials if name not in same))
 
 
-def _limits(backend: str) -> dict[str, float]:
-    tiny = workloads_for(backend, Use.TINY) if backend == "cpu" else []
+def _trials(backend: str) -> list[tuple[str, str]]:
     headline = workloads_for(backend, Use.HEADLINE)
-    return dict.fromkeys(headline, LIMIT) | dict.fromkeys(tiny, CALL_LIMIT)
+    if backend != "cpu":
+        return [("kernel", name) for name in headline]
+    trials = [(kind, name) for name in headline for kind in ("kernel", "threads")]
+    trials += [("kernel", name) for name in _OTHER_PATHS]
+    trials += [("call", name) for name in workloads_for(backend, Use.TINY)]
+    return trials + [("model", name) for name in MODELS]
 
 
 def _print_results(results: Sequence[dict[str, Any]], lacking: Sequence[str]) -> None:
     for result in results:
-        line = "  {workload:<26}{ratio:.3f} of its time ({low:.3f} to {high:.3f}, {rounds} rounds)"
+        line = "  {workload:<38}{ratio:.3f} of its time ({low:.3f} to {high:.3f}, {rounds} rounds)"
         bits = "same bits" if result["same"] else "other bits"
         print(f"{line.format(**result)}, {bits}: {'passed' if result['passed'] else 'FAILED'}")
     for name in lacking:
-        print(f"  {name:<26}not applicable: the previous release lacks it")
+        print(f"  {name:<38}not applicable: the previous release lacks it")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -116,8 +134,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             if previous.name.split("-")[0] != (project := options.wheel.name.split("-")[0]):
                 raise GateError(f"--previous is {previous}, expected a wheel of {project}")
             print(f"Against {previous.name}:", flush=True)
-            limits = _limits(target.backend.name)
-            results, lacking = compare(options.wheel, previous, limits, target.device.type)
+            trials = _trials(target.backend.name)
+            results, lacking = compare(options.wheel, previous, trials, target.device.type)
             if not results:
                 raise GateError(f"{previous} has none of the workloads")
             same = "yes" if all(result["same"] for result in results) else "no"

@@ -1,12 +1,17 @@
 """One side of the regression gate: a process that runs workloads on the prefillkit it imports.
 
-The argument is a device type. Each line of input is "time", "move" or the name of one of that
-wheel's workloads, and gets a line in reply. To a name, that is a digest of the results, or LACKING.
+The argument is a device type. Each line of input gets a line in reply. "THREADS NAME" starts that
+workload, and gets a digest of its results, or LACKING. "time EXPECTED" gets the seconds of a call.
+Both sides are told to expect the same time, so that both time it in the same way.
 """
 
 import ctypes
 import hashlib
+import os
 import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,9 +19,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from prefillkit.bench import shapes, timing
 
+from .model_workloads import MODELS, model_call
+
 LACKING = "lacking"
 #: A call is repeated until it is this long.
 _LEAST_SECONDS = 0.002
+#: A call that is this long hardly depends on its pages, or on what the caches held.
+_LONG_SECONDS = 0.015
+_CORES = os.sched_getaffinity(0)
+_SCHEDULER = Path("/proc/thread-self/schedstat")
 
 
 def _digest(workload: Any) -> str:
@@ -24,7 +35,7 @@ def _digest(workload: Any) -> str:
     digest = hashlib.sha256()
     for leaf in tree_leaves([workload.run(), vars(workload)]):
         if isinstance(leaf, torch.Tensor):
-            digest.update(leaf.cpu().contiguous().view(torch.uint8).numpy().tobytes())
+            digest.update(leaf.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -36,36 +47,55 @@ def _plugin_lacks(name: str, device: torch.device) -> bool:
     return not backend_for(device).has(entry_points()[shapes.SHAPES[name].kind.operator].name)
 
 
-def _start(name: str, device: torch.device) -> tuple[Any, str]:
+def _start(name: str, device: torch.device) -> Any:
+    if name in MODELS:
+        return SimpleNamespace(run=model_call(name))
     if name not in shapes.SHAPES or (device.type != "cpu" and _plugin_lacks(name, device)):
-        return None, LACKING
-    workload = shapes.build(name, device)
-    return workload, _digest(workload)
+        return None
+    return shapes.build(name, device)
 
 
-def _move(workload: Any) -> None:
-    """Onto other pages. Which ones a process gets can change its time by a quarter."""
-    vars(workload).update(tree_map_only(torch.Tensor, torch.clone, vars(workload)))
-    ctypes.CDLL(None).malloc_trim(0)
-    workload.run()
+def _waited() -> float:
+    """The seconds for which other processes have kept this thread from its core."""
+    return int(_SCHEDULER.read_bytes().split()[1]) / 1e9 if _SCHEDULER.exists() else 0
+
+
+def _seconds(workload: Any, repeats: int, device: torch.device) -> float:
+    if device.type != "cpu" or torch.get_num_threads() > 1:
+        return timing.seconds_per_call(workload.run, repeats, device)
+    # Both sides take the same core, because cores differ in their neighbours.
+    os.sched_setaffinity(0, {max(_CORES)})
+    start = time.perf_counter() - _waited()
+    for _ in range(repeats):
+        workload.run()
+    # In this order, a wait between the two readings adds to the time, and cannot make it negative.
+    seconds = -_waited() + time.perf_counter() - start
+    os.sched_setaffinity(0, _CORES)
+    return seconds / repeats
+
+
+def _time(workload: Any, expected: float, device: torch.device) -> float:
+    if expected < _LONG_SECONDS:
+        # Onto other pages: which ones a process gets can change its time by a quarter.
+        vars(workload).update(tree_map_only(torch.Tensor, torch.clone, vars(workload)))
+        ctypes.CDLL(None).malloc_trim(0)
+        workload.run()
+    repeats = max(1, round(_LEAST_SECONDS / expected))
+    return min(_seconds(workload, repeats, device) for _ in range(1 + (expected < _LONG_SECONDS)))
 
 
 def main(device_type: str) -> None:
-    timing.set_up_gate()
-    device = torch.device(device_type)
-    workload: Any = None
-    for request in map(str.strip, sys.stdin):
-        answer = ""
-        if request == "time":
-            # The first call also refills the caches, and waits out the other side's threads.
-            first = timing.seconds_per_call(workload.run, 1, device)
-            repeats = max(1, round(_LEAST_SECONDS / first))
-            answer = str(min(first, timing.seconds_per_call(workload.run, repeats, device)))
-        elif request == "move":
-            _move(workload)
-        else:
-            workload, answer = _start(request, device)
-        print(answer, flush=True)
+    timing.warm_heap()
+    device, current, workload, digest = torch.device(device_type), "", None, LACKING
+    for request in map(str.split, sys.stdin):
+        if request[0] == "time":
+            print(_time(workload, float(request[1]), device), flush=True)
+            continue
+        torch.set_num_threads(min(int(request[0]), len(_CORES)))
+        if request[1] != current:
+            workload = _start(current := request[1], device)
+            digest = _digest(workload) if workload else LACKING
+        print(digest, flush=True)
 
 
 if __name__ == "__main__":

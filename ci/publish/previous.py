@@ -31,11 +31,11 @@ def previous_on(index: Index, wheel: Wheel) -> DistributionPackage | None:
     return listing[name] if name else None
 
 
-def fetch_previous(wheel: Wheel, place: Index | Path | None, folder: Path) -> Path | None:
+def fetch_previous(wheel: Wheel, place: Index | Path, folder: Path) -> Path | None:
     """A download goes to `folder`."""
     if isinstance(place, Path):
         name = _newest_before(wheel, (path.name for path in place.iterdir()))
         return place / name if name else None
-    if place and (package := previous_on(place, wheel)):
+    if package := previous_on(place, wheel):
         return place.download(package, folder)
     return None

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..build.builders import Builder, DockerBuilder, HostBuilder, buildable
 from ..build.source import NO_ADDRESS, Source
 from ..build.wheel import built_wheels
+from ..previous_release import COMMIT
 from ..publish.extras import extras_to_drop
 from ..publish.github import fetch_history
 from ..publish.index import Index
@@ -16,6 +17,7 @@ from ..publish.preflight import Plan, preflight
 from ..steps import ReleaseError, stage_times
 from ..toolchains import ToolchainError
 from ..variants import Variant, all_machines, all_variants, this_machine, variant_named
+from .baseline import Previous, merge_base
 from .pipeline import Pipeline, print_summary
 
 
@@ -48,7 +50,9 @@ def _parser(session: str) -> argparse.ArgumentParser:
         add("--base", action="append", default=[], metavar="VARIANT=IMAGE", help="in this image")
     if session in ("gate", "release"):
         add("--hardware", action="store_true", help="gate plugins on this machine's device")
-        add("--previous", type=Path, metavar="FOLDER", help="the previous release's wheels")
+        which = parser.add_mutually_exclusive_group().add_argument
+        which("--previous", type=Path, metavar="FOLDER", help="the previous release's wheels")
+        which("--against", metavar="BRANCH", help="time against the merge base with it instead")
     if session != "wheels":
         needed = session in ("preflight", "verify")
         where = parser.add_mutually_exclusive_group(required=needed).add_argument
@@ -134,11 +138,13 @@ def _index(options: argparse.Namespace) -> Index | None:
     return None
 
 
-def _previous(options: argparse.Namespace) -> Index | Path | None:
+def _previous(options: argparse.Namespace) -> Previous:
     folder: Path | None = options.previous
     if folder and not any(folder.glob("*.whl")):
         raise ValueError(f"--previous is {folder}, expected a folder of wheels")
-    return folder.resolve() if folder else _index(options)
+    if options.against:
+        return merge_base(options.against)
+    return folder.resolve() if folder else _index(options) or COMMIT
 
 
 def _with_core(variants: Sequence[Variant]) -> list[Variant]:

@@ -10,11 +10,10 @@ from ..build.wheel import Wheel
 from ..gates.clean_room import CleanRoom, clean_room, qemu_room
 from ..gates.evidence import installs_anywhere, passed_report
 from ..gates.report import write_report
-from ..publish.index import Index
-from ..publish.previous import fetch_previous
 from ..steps import ReleaseError, stage
 from ..toolchains import conda_prefix
 from ..variants import Supported, all_machines, supported_ends
+from .baseline import Previous, baseline
 
 
 def run_gate(
@@ -61,12 +60,14 @@ def _gate_installs(core: Wheel, wheels: Sequence[Wheel]) -> None:
                     run_gate(room, wheel, f"install-{end.name}", "--own-torch")
 
 
-def _gate_on_hardware(room: CleanRoom, wheel: Wheel, previous: Index | Path | None) -> None:
+def gate_on_hardware(room: CleanRoom, wheel: Wheel, previous: Previous | None) -> None:
     backend = f"--backend={wheel.variant.backend}"
     run_gate(room, wheel, "accuracy", backend)
     run_gate(room, wheel, "speed", backend)
-    earlier = fetch_previous(wheel, previous, room.folder)
-    run_gate(room, wheel, "regression", backend, *([f"--previous={earlier}"] if earlier else []))
+    if not wheel.variant.is_plugin:
+        room.install(f"{wheel.path}[transformers]")
+    earlier = [f"--previous={baseline(wheel, previous, room.folder)}"] if previous else []
+    run_gate(room, wheel, "regression", backend, *earlier)
 
 
 def _gate_in_emulator(room: CleanRoom, wheel: Wheel) -> None:
@@ -101,9 +102,7 @@ def gate_on_simulator(core: Wheel, wheels: Sequence[Wheel], images: Mapping[str,
             run_gate(room, wheel, "emulated", f"--image={image}", module="cann_simulator")
 
 
-def gate(
-    core: Wheel, wheels: Sequence[Wheel], hardware: bool, previous: Index | Path | None
-) -> None:
+def gate(core: Wheel, wheels: Sequence[Wheel], hardware: bool, previous: Previous) -> None:
     """With `hardware`, plugins run on this machine's device and not in an emulator."""
     for wheel in wheels:
         passed_report(wheel, "audit")
@@ -121,6 +120,6 @@ def gate(
                 room.install(*torch, *{wheel.path for wheel in (core, *group)}, *beside)
                 for wheel in group:
                     if hardware or not wheel.variant.is_plugin:
-                        _gate_on_hardware(room, wheel, previous)
+                        gate_on_hardware(room, wheel, previous)
                     else:
                         _gate_in_emulator(room, wheel)

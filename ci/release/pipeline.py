@@ -12,6 +12,7 @@ from ..build.wheel import Wheel, built_wheels
 from ..gates.clean_room import clean_room
 from ..gates.evidence import installs_anywhere, passed_report
 from ..gates.report import sha256
+from ..previous_release import COMMIT, source_of
 from ..publish.attachments import NOTES, attached_files, published_files, write_attachments
 from ..publish.github import announce
 from ..publish.index import Index
@@ -22,6 +23,7 @@ from ..steps import ReleaseError, stage, warn
 from ..toolchains import ToolchainError
 from ..variants import Variant, all_machines, all_variants, this_machine, variant_named
 from . import gating
+from .baseline import Previous
 from .building import build
 
 
@@ -70,7 +72,7 @@ class Pipeline:
             raise ReleaseError("\n".join(reasons) or "this machine can build no variant")
         return built
 
-    def gate(self, wheels: Sequence[Wheel], hardware: bool, previous: Index | Path | None) -> None:
+    def gate(self, wheels: Sequence[Wheel], hardware: bool, previous: Previous) -> None:
         gating.gate(self._core(), wheels, hardware, previous)
 
     def gate_under_qemu(self, machine: str) -> None:
@@ -127,8 +129,14 @@ class Pipeline:
             announce(self.source, files, self.dist / NOTES)
 
     def core_for_this_machine(self) -> None:
-        """The short release: the system's compiler, the two main gates and the embedded index."""
-        cpu = variant_named("cpu")
+        """The short release: the system's compiler, the three main gates and the embedded index."""
+        cpu, previous = variant_named("cpu"), None
+        try:
+            source_of(COMMIT)
+            previous = COMMIT
+        except ValueError as error:
+            # This wheel goes to no real index.
+            warn(f"Nothing is timed against the previous release: {error}")
         with stage("Build the sdist, and from it the wheel"):
             self.source.build_sdist(self.dist)
             with tempfile.TemporaryDirectory(dir=self.dist) as scratch:
@@ -139,8 +147,7 @@ class Pipeline:
         with clean_room() as room:
             with stage("Install it, with torch, in a clean environment"):
                 room.install(wheel.path)
-            for gate in ("accuracy", "speed"):
-                gating.run_gate(room, wheel, gate)
+            gating.gate_on_hardware(room, wheel, previous)
             rehearse(room, [wheel.path, self.sdist], [wheel])
         print_summary(wheel)
 
@@ -157,5 +164,8 @@ def print_summary(core: Wheel) -> None:
             print("    {workload:<26}{milliseconds:8.2f} ms{speedup:7.1f}x".format(**result))
     if overheads := [call["times_add"] for call in speed.get("calls", ())]:
         print(f"  calls     {min(overheads):.1f} to {max(overheads):.1f} times a tiny torch.add")
+    regression = passed_report(core, "regression")
+    if ratios := [each["ratio"] for each in regression["results"] if each["kind"] != "threads"]:
+        print(f"  time      {min(ratios):.2f} to {max(ratios):.2f} of {regression['previous']}'s")
     print(f"  wheel     {core.path}\n  sha256    {sha256(core.path)}")
     print(f"  reports   {core.report('speed').parent}")

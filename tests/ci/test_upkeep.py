@@ -51,6 +51,5 @@ def test_every_session_runs_somewhere():
     by_hand = {"ascend_npu", "lock", "vllm_bench", "cann"}
     sources = "".join(path.read_text() for path in ROOT.glob("ci/sessions/*.py"))
     defined = set(re.findall(r"^@nox\.session.*\ndef (\w+)", sources, re.M))
-    callers = (ROOT / ".ci/run", *ROOT.glob(".github/workflows/*"))
-    text = "".join(path.read_text() for path in callers)
+    text = "".join(path.read_text() for path in ROOT.glob(".github/workflows/*"))
     assert defined - by_hand == set(re.findall(r"^[^#\n]*(?:nox -s|session:) (\w+)", text, re.M))

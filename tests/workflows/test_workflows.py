@@ -43,14 +43,17 @@ def passed(run):
 
 
 def pull_request(world, head, **settings):
-    payload = {"number": 1, "pull_request": {"head": {"repo": {"full_name": head}}}}
+    sides = {"head": {"repo": {"full_name": head}}, "base": {"sha": "abc"}}
+    payload = {"number": 1, "pull_request": sides}
     world.git("update-ref", "refs/pull/1/merge", "HEAD")
     return world.run("pull-request", "pull_request", payload, **settings)
 
 
 def test_a_pull_request_gates_every_wheel_and_publishes_none(world):
     world.commit("1.0")
-    run = pull_request(world, REPOSITORY, variables=["HARDWARE_RUNNERS=cu13-x86_64"])
+    variables = ["HARDWARE_RUNNERS=cu13-x86_64", "CANN_BUILDS_WORK=true"]
+    run = pull_request(world, REPOSITORY, variables=variables)
+    assert all("--against=abc" in call for call in run.calls if call[0] == "gate")
     assert passed(run) and jobs(run) == GATES | {"hardware": True}
     every = {f"{variant} {machine}" for variant in all_variants() for machine in all_machines()}
     assert run.wheels("wheels") == run.wheels("gate") == every
@@ -62,11 +65,12 @@ def test_a_pull_request_gates_every_wheel_and_publishes_none(world):
     assert (world.folder / "caches").exists()
 
 
-def test_a_forks_pull_request_stays_off_our_runners(world):
+def test_a_forks_pull_request_stays_off_our_runners_and_cann_waits_for_its_variable(world):
     world.commit("1.0")
     env = ["ONLY_NOTE_CALLS=1"]
     run = pull_request(world, "other/fork", variables=["HARDWARE_RUNNERS=cu13-x86_64"], env=env)
     assert "hardware" not in run.jobs and "cu13 x86_64" in run.wheels("gate")
+    assert not [wheel for wheel in run.wheels("wheels") if "cann" in wheel]
 
 
 def test_failed_checks_stop_a_release_whose_wheels_passed(world):

@@ -204,5 +204,6 @@ def test_each_wheel_is_gated_by_one_job():
     with pytest.raises(ValueError, match="cu13-x86'"):
         jobs(["cu13-x86"])
     assert jobs([], only=["cu13-x86_64"])["build"] == [job]
+    assert not jobs([], cann=False)["cann"] and jobs([], ["cann90-x86_64"], cann=False)["cann"]
     with pytest.raises(ValueError, match="cpu-arm'"):
         jobs([], only=["cpu-arm"])

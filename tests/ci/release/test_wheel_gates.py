@@ -7,22 +7,28 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from ci.gates import regression
 from ci.gates.cases import Mismatch
 from ci.gates.clean_room import CleanRoom
 from ci.gates.comparison import CALL_LIMIT, LIMIT, Comparison, Interval
 from ci.gates.install import native_error
+from ci.gates.model_workloads import MODELS, model_call
 from ci.gates.report import GateError, read_report
+from ci.previous_release import COMMIT
+from ci.release import baseline
 from ci.release.gating import run_gate
 from ci.steps import ReleaseError
 from prefillkit.bench import timing
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from tests.ci.release.stand_ins import library, make_wheel
 
 #: Stands in for the workloads and for the clock, so that no time is measured.
 WORKLOADS = """
+import pathlib
 import sys
 import time
 import torch
@@ -32,6 +38,7 @@ assert not any(folder.endswith("ci/gates") for folder in sys.path), "it would hi
 
 clock = [0.0]
 time.perf_counter = lambda: clock[0]
+pathlib.Path.exists = lambda path: False
 
 SHAPES = vars(prefillkit)
 
@@ -83,11 +90,11 @@ def test_no_side_runs_twice_in_a_row():
     order = []
 
     def side(name):
-        return SimpleNamespace(ask=lambda request: order.append(name) or "1.0")
+        answer = SimpleNamespace(answer=lambda: order.append(name) or "1.0")
+        return SimpleNamespace(send=lambda request: answer)
 
-    for _ in range(2):
-        regression._round(side("ours"), side("theirs"))
-    assert order == ["ours", "theirs"] * 6
+    regression._sit(Comparison(), side("ours"), side("theirs"))
+    assert order == ["ours", "theirs"] * 15
 
 
 @pytest.fixture
@@ -105,7 +112,7 @@ def compare(tmp_path, monkeypatch):
         return make_wheel(tmp_path, version=version, files=files).path
 
     return lambda new, old, *names: regression.compare(
-        wheel("0.2.0", new), wheel("0.1.0", old), dict.fromkeys(names, LIMIT), "cpu"
+        wheel("0.2.0", new), wheel("0.1.0", old), [("kernel", name) for name in names], "cpu"
     )
 
 
@@ -130,9 +137,19 @@ def test_a_crash_of_the_previous_release_is_not_a_lack(compare, old):
         compare("refused = 1, 0.0", old, "refused")
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_workload_runs_the_kernels_and_repeats_itself(name):
+    pytest.importorskip("transformers", reason="it needs Python 3.11")
+    call, backend = model_call(name), CpuBackend()
+    with route_cpu_tensors(backend):
+        torch.testing.assert_close(call(), call(), rtol=0, atol=0)
+    # The previous release trains DeepSeek-V4 on the stock code.
+    assert backend.calls or name == "deepseek_v4/training"
+
+
 def test_a_file_that_is_no_wheel_is_refused():
     with pytest.raises(GateError, match="cannot read the wheel"):
-        regression.compare(timing.__file__, timing.__file__, {"slower": LIMIT}, "cpu")
+        regression.compare(timing.__file__, timing.__file__, [("kernel", "slower")], "cpu")
 
 
 @pytest.mark.parametrize(("compared", "status"), [(["conv/a"], 0), ([], 2)])
@@ -174,6 +191,15 @@ def test_the_install_gate_needs_an_error_from_the_library(tmp_path):
     (tmp_path / "lib.so").write_bytes(library())
     with pytest.raises(Mismatch, match="bad input was accepted"):
         native_error(Backend(tmp_path / "lib.so"))
+
+
+def test_a_commit_is_built_unless_a_released_wheel_is_at_hand(tmp_path, monkeypatch):
+    monkeypatch.setattr(baseline, "built_from", lambda commit, like: commit)
+    wheel = make_wheel(tmp_path)
+    assert baseline.baseline(wheel, tmp_path, tmp_path) == COMMIT
+    released = make_wheel(tmp_path, version="0.1.0").path
+    assert baseline.baseline(wheel, tmp_path, tmp_path) == released
+    assert baseline.baseline(wheel, "abc", tmp_path) == "abc"
 
 
 def test_a_gate_that_crashes_leaves_a_failure_in_place_of_a_pass(tmp_path, gated_wheel):
