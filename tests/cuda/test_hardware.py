@@ -73,7 +73,9 @@ def test_every_step_leaves_a_report_of_the_plugin_that_torch_asks_for(machine):
 @pytest.mark.parametrize(
     ("gpu", "code"), [("8.6", "compute_80,code=sm_80"), ("12.1", "compute_89,code=sm_120")]
 )
-def test_the_build_is_what_ships_for_the_gpu_at_hand_and_happens_once(machine, monkeypatch, gpu, code):
+def test_the_build_is_what_ships_for_the_gpu_at_hand_and_happens_once(
+    machine, monkeypatch, gpu, code
+):
     monkeypatch.setenv("GPU", gpu)
     assert hardware.main(["--step=first"]) == 0
     *compiles, _ = commands(machine)
