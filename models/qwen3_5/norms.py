@@ -100,6 +100,6 @@ def _can_fuse(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
 
 
 def _is_served(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
-    call = {"dtype": x.dtype, "normalised_width": 0 if weight is None else x.shape[-1]}
-    together = all(t is None or t.device == x.device for t in (weight, gate))
-    return together and not x.is_meta and serves(x.device, ENTRY, **call)
+    width = 0 if weight is None else len(weight)
+    fits = not x.is_meta and all(t is None or t.device == x.device for t in (weight, gate))
+    return fits and serves(x.device, ENTRY, dtype=x.dtype, normalised_width=width)

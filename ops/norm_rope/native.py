@@ -12,8 +12,8 @@ def _kernel(
     x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float | None
 ) -> Tensor:
     out = x.new_empty(x.shape)
-    tensors = {"x": x, "weight": weight, "cos": cos, "sin": sin, "out": out}
-    ENTRY(x.device, normalises=eps is not None, eps=eps, **tensors)
+    fields = dict(locals())
+    ENTRY(x.device, normalises=eps is not None, **fields)
     return out
 
 

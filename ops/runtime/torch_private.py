@@ -41,7 +41,7 @@ add_batch_dim, remove_batch_dim = _find("_add_batch_dim"), _find("_remove_batch_
 # Without these two, torch itself refuses what they would have found.
 is_batched = _find("_C._functorch.is_legacy_batchedtensor", lambda _: False)
 in_torch_func = _find("_C._are_functorch_transforms_active", lambda: False)
-is_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+is_tracing = _find("_C._is_tracing", _find("jit.is_tracing"))
 takes_saving_hooks = _find("_C._autograd._saved_tensors_hooks_is_enabled")
 innermost_saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 assert_async, grouped_mm = _find("_assert_async"), _find("_grouped_mm")
