@@ -64,6 +64,19 @@ def states_to_keep(cache: Any, index: int) -> int:
     return kept if is_recording(cache, index) else 0
 
 
+class _StatesSincePadding(list[Tensor]):
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, int) and index < -len(self):
+            raise ValueError("a cache cannot be cropped back over padding")
+        return super().__getitem__(index)
+
+
+def limit_rollback(cache: Any, index: int, tokens: int) -> None:
+    """Let `crop` go back no further than this, to the end of some padding."""
+    if history := getattr(cache.layers[index], "recurrent_states_history", None):
+        history[0] = _StatesSincePadding(history[0][max(len(history[0]) - tokens, 0) :])
+
+
 def advance_conv_state(
     cache: Any, index: int, width: int, tokens: int, last_columns: Tensor | None
 ) -> None:

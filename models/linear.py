@@ -22,8 +22,12 @@ from torch.nn.functional import linear, pad
 from ..ops.runtime.pytorch import gradients
 from ..ops.runtime.pytorch.registration import register
 from ..ops.widening_linear import widening_linear
-from .patching.derivatives import is_plain_tensor, needs_gradients, needs_other_derivatives
+from .patching.classes import stock_class
+from .patching.derivatives import is_plain_tensor, needs_other_derivatives
+from .patching.pickles import moved_names
 from .patching.stand_in import StandIn
+
+__getattr__ = moved_names(__name__)
 
 #: With fewer rows, a faster matmul saves less than it costs to call or to widen for.
 MIN_ROWS = 16
@@ -76,12 +80,11 @@ _PREFERS_ONEDNN = _mkl_is_slow()
 _SLOW_DTYPES = _dtypes_without_a_kernel() + ((torch.float32,) if _PREFERS_ONEDNN else ())
 
 
-def reroute_linears(model: nn.Module, *, with_gradients: bool = False) -> None:
-    stand_in = DifferentiableLinear if with_gradients else Fp32Linear
+def reroute_linears(model: nn.Module) -> None:
     for module in model.modules():
         # A subclass has a forward of its own, and an accelerator would only pay for the detour.
-        if type(module) is nn.Linear and all(p.is_cpu for p in module.parameters()):
-            stand_in.install(module)
+        if stock_class(module) is nn.Linear and all(p.is_cpu for p in module.parameters()):
+            Fp32Linear.install(module)
 
 
 class Fp32Linear(StandIn):
@@ -91,18 +94,7 @@ class Fp32Linear(StandIn):
         if kwargs or len(args) != 1:
             return self.stock(*args, **kwargs)
         # Read once: a parametrization computes them at each read, and may keep a state.
-        return self.multiply(args[0], self.layer.weight, self.layer.bias)
-
-    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return fastest_linear(x, weight, bias)
-
-
-class DifferentiableLinear(Fp32Linear):
-    """The same for a call that needs gradients, whose matmuls would be as slow."""
-
-    def multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        reroutes = _can_reroute(x, weight, bias, with_gradients=True)
-        return _rerouted(x, weight, bias) if reroutes else linear(x, weight, bias)
+        return fastest_linear(args[0], self.layer.weight, self.layer.bias)
 
 
 class _Linear(torch.autograd.Function):
@@ -129,18 +121,12 @@ class _Linear(torch.autograd.Function):
         )
 
 
-def _rerouted(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    multiply: Any = _Linear.apply if gradients.wanted(x, weight, bias) else _fp32_linear
-    output: Tensor = multiply(x, weight, bias)
-    return output
-
-
-def is_slow(*tensors: Tensor, with_gradients: bool = False) -> bool:
+def is_slow(*tensors: Tensor) -> bool:
     """Whether torch is slow on these. Anything unusual is left to it, and it words any error."""
     return (
         tensors[0].dtype in _SLOW_DTYPES
         and all(is_plain_tensor(t) and t.is_cpu and t.dtype == tensors[0].dtype for t in tensors)
-        and not (needs_other_derivatives if with_gradients else needs_gradients)(*tensors)
+        and not needs_other_derivatives(*tensors)
         and not torch.is_autocast_enabled("cpu")
     )
 
@@ -148,13 +134,12 @@ def is_slow(*tensors: Tensor, with_gradients: bool = False) -> bool:
 def fastest_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _can_reroute(input, weight, bias):
         return linear(input, weight, bias)
-    output: Tensor = _fp32_linear(input, weight, bias)
+    multiply: Any = _Linear.apply if gradients.wanted(input, weight, bias) else _fp32_linear
+    output: Tensor = multiply(input, weight, bias)
     return output
 
 
-def _can_reroute(
-    x: Tensor, weight: Tensor, bias: Tensor | None, *, with_gradients: bool = False
-) -> bool:
+def _can_reroute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
         x.dtype in _SLOW_DTYPES
         and x.dim() > 1
@@ -165,9 +150,7 @@ def _can_reroute(
         and len(weight) > 1
         and x.numel() >= _fewest_rows(weight) * weight.shape[1] > 0
         and x.shape[-1] == weight.shape[1]
-        and is_slow(
-            *((x, weight) if bias is None else (x, weight, bias)), with_gradients=with_gradients
-        )
+        and is_slow(*((x, weight) if bias is None else (x, weight, bias)))
     )
 
 

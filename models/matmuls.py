@@ -63,8 +63,9 @@ def _is_grouped(*operands: Tensor) -> bool:
 
 
 def _grouped_matmul(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    output = rows.new_zeros(len(rows), weights.shape[2])
-    for weight, (start, end) in zip(weights, pairwise([0, *ends.tolist()]), strict=True):
-        if start < end:
-            output[start:end] = fastest_linear(rows[start:end], weight.T)
-    return output
+    """Cut and joined whole, since the backward pass of a slice fills all that it was cut from."""
+    bounds = [0, *ends.tolist(), len(rows)]
+    *groups, unused = rows.split_with_sizes([end - start for start, end in pairwise(bounds)])
+    pairs = zip(groups, weights.unbind(), strict=True)
+    products = [fastest_linear(group, weight.T) for group, weight in pairs if len(group)]
+    return torch.cat([*products, unused.new_zeros(len(unused), weights.shape[2])])

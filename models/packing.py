@@ -1,11 +1,18 @@
-"""Turning per-token sequence numbers into the bounds that the operators take."""
+"""Turning what marks each token's sequence into the bounds that the operators take."""
 
 import torch
 from torch import Tensor
 
 
-def bounds_of(seq_idx: Tensor) -> Tensor:
+def bounds_at(starts: Tensor) -> Tensor:
     """`cu_seqlens` over the flattened [B, T] tokens. On an accelerator this synchronises."""
+    bounds = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
+    if torch.compiler.is_compiling():
+        torch._check(bounds.shape[0] >= 2)
+    return bounds
+
+
+def bounds_of(seq_idx: Tensor) -> Tensor:
     starts = torch.ones_like(seq_idx, dtype=torch.bool)
     starts[:, 1:] = seq_idx[:, 1:] != seq_idx[:, :-1]
-    return torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
+    return bounds_at(starts)

@@ -15,7 +15,7 @@ _VERSION_SENSITIVE_TESTS = (
     "tests/test_patch.py",
     "tests/models/test_linear.py",
     "tests/models/test_matmuls.py",
-    "tests/models/test_stand_in.py",
+    "tests/models/patching",
     "tests/models/qwen3_5",
     "tests/models/deepseek_v4/test_layers.py",
     "tests/ops/test_torch_library.py",

@@ -1,8 +1,8 @@
 """Where a forward enters a parallelized model, and the ranks first compare their arguments."""
 
-import inspect
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from ...models.caches import CACHE_KEYWORD
+from ...models.patching.call import by_name, cache_in, positional_names, tokens_in
 from ...models.patching.stand_in import Forward
 from ..replica import Fields
 from .comparison import describe, describe_call, describe_config, records_past, require_like_caches
@@ -30,26 +31,24 @@ class Entry(Forward):
     def __init__(self, model: Any, module: nn.Module) -> None:
         super().__init__(module, None)
         self.model = model
-        parameters = inspect.signature(type(module).forward).parameters.values()
-        self.names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD][1:]
+        self.names = positional_names(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(self.names, args, strict=False)), **kwargs}
+        if (given := by_name(self.names, args, kwargs)) is None:
+            return self._with_other_ranks(kwargs, partial(self.stock, *args, **kwargs))
         is_alone = torch.compiler.is_compiling() or not self.model._parallelism.decodes_together
         if is_alone and is_decode(tokens_in(given), cache_in(given)):
-            return self.stock(*args, **kwargs)
-        return self._with_other_ranks(given, args, kwargs)
+            return self.step(given)
+        run = self.step if is_decode(tokens_in(given), cache_in(given)) else self.prefill
+        return self._with_other_ranks(given, partial(run, given))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _with_other_ranks(
-        self, given: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def _with_other_ranks(self, given: dict[str, Any], run: Callable[[], Any]) -> Any:
         with joint_forward(self.model, given, self.layer):
-            # The stock forward words the error for an argument too many.
-            is_malformed = len(given) < len(args) + len(kwargs)
-            if is_malformed or is_decode(tokens_in(given), cache_in(given)):
-                return self.stock(*args, **kwargs)
-            return self.prefill(given)
+            return run()
+
+    def step(self, given: dict[str, Any]) -> Any:
+        return self.stock(**given)
 
     def prefill(self, given: dict[str, Any]) -> Any:
         kept = given.get("logits_to_keep")
@@ -128,13 +127,3 @@ def is_decode(tokens: object, cache: object) -> bool:
     if not isinstance(cache, Cache) or not cache.is_initialized:
         return False
     return tokens.shape[1] == 1 or (tokens.shape[1] <= MAX_VERIFIED_TOKENS and records_past(cache))
-
-
-def tokens_in(given: dict[str, Any]) -> Any:
-    embedded = given.get("inputs_embeds")
-    return given.get("input_ids") if embedded is None else embedded
-
-
-def cache_in(given: dict[str, Any]) -> Any:
-    cache = given.get("past_key_values")
-    return given.get(CACHE_KEYWORD) if cache is None else cache

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from transformers import Cache
 
-from ...models.caches import CACHE_KEYWORD
-from ...models.patching.arguments import DECODER_KEYWORDS, INERT_IN_DECODERS, Arguments
+from ...models.patching.call import Call
+from ...models.patching.layout import Layout
 from ...models.patching.stand_in import Forward
 from ..replica import Replica
 from .segments import Segments
@@ -24,17 +24,7 @@ from .tensor_parallel import Sharder
 
 Forwards = Mapping[nn.Module, Callable[..., Any]]
 
-PACKED = (
-    "it is meant as for packed sequences; "
-    "expected one sequence a row, padded and with an attention_mask"
-)
-
-#: What every decoder of transformers takes.
-DECODER_ARGUMENTS = Arguments(
-    honoured=(*DECODER_KEYWORDS, CACHE_KEYWORD),
-    inert=INERT_IN_DECODERS,
-    refused=dict.fromkeys(("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"), PACKED),
-)
+_ATTACHING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -52,8 +42,8 @@ class Prefill:
 
 class Family(ABC):
     exchanges: tuple[str, ...] = ("boundary", "hidden")
-    #: The decoder's arguments. With an unknown one, the stock code runs the whole prefill.
-    arguments = DECODER_ARGUMENTS
+    #: What lets padding between a sequence's tokens change the later ones, if anything does.
+    cannot_skip_gaps: str | None = None
     #: Settings that shrink any of the family's models, and keep each kind of layer.
     tiny_settings: Mapping[str, Any]
     #: How the names end of the Linears, besides the experts', that may be loaded packed.
@@ -71,15 +61,14 @@ class Family(ABC):
         """Refuse a configuration that the mixers would get wrong."""
 
     def run_prefill(
-        self,
-        decoder: Any,
-        given: dict[str, Any],
-        replica: Replica,
-        kept_rows: int,
-        run: Callable[[dict[str, Any]], Any],
+        self, call: Call, replica: Replica, kept_rows: int, run: Callable[[Call], Any]
     ) -> Any:
         """A family may `run` a long prompt as several split prefills."""
-        return run(given)
+        return run(call)
+
+    def run_padded(self, call: Call, layout: Layout, forward: Forward) -> Any:
+        """A padded call that is not split, on a decoder that is not patched."""
+        return forward.stock(**call.given)
 
     @abstractmethod
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
@@ -135,19 +124,22 @@ class _ForThisThread(Forward):
         super().__init__(module, None)
         self._run, self._thread = run, threading.get_ident()
 
+    def __enter__(self) -> None:
+        with _ATTACHING:
+            self.attach()
+
+    def __exit__(self, *error: object) -> None:
+        with _ATTACHING:
+            self.detach()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return (self._run if threading.get_ident() == self._thread else self.stock)(*args, **kwargs)
 
 
 @contextmanager
 def replaced_forwards(forwards: Forwards) -> Iterator[None]:
-    """Swap forwards for one prefill only, so that decode runs and compiles as it always did.
-
-    The caller has the replica's turn, so another thread can only be decoding.
-    """
+    """Swap forwards for one call only, so that decode runs and compiles as it always did."""
     with ExitStack() as stack:
         for module, run in forwards.items():
-            forward = _ForThisThread(module, run)
-            forward.attach()
-            stack.callback(forward.detach)
+            stack.enter_context(_ForThisThread(module, run))
         yield

@@ -1,6 +1,5 @@
 """The decoder's prefill, on this rank's rows."""
 
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,41 +10,59 @@ from transformers import Cache, DynamicCache
 
 from ...models.caches import CACHE_KEYWORD
 from ...models.checks import check_token_ids
+from ...models.patching.arguments import unknown_arguments
+from ...models.patching.call import CACHE_NAMES, Call
+from ...models.patching.decoder import gap_refusal
+from ...models.patching.layout import Layout
+from ...models.patching.markers import MARKERS, read_layout
 from ...models.patching.modules import is_stock
+from ...models.patching.stand_in import fallbacks_of, stand_in_of
+from ...models.patching.tracing import refuse_where
+from ...models.rope import depends_on_length
 from ...ops.runtime.pytorch.checks import in_forward_mode
 from ..gradients import refuse_gradients
-from .entry import KEPT_ROWS, Entry, cache_in, tokens_in
+from .entry import KEPT_ROWS, Entry
 from .expert_parallel import split_experts
-from .family import PACKED, Parallelism, Prefill, replaced_forwards
+from .family import Parallelism, Prefill, replaced_forwards
 from .obstacles import foreign_changes, name_in, refuse_lost_adapters
 from .segments import Segments
 from .tensor_parallel import Sharder
 
+_PACKED = (
+    "context parallelism does not take packed sequences, which position_ids, attention_mask, "
+    "seq_idx or cu_seq_lens mark here; expected one sequence a row, with an attention_mask"
+)
+
 
 class SplitDecoder(Entry):
+    def step(self, given: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or stand_in_of(self.layer):
+            return self.stock(**given)
+        call = Call(self.layer, given)
+        return self._whole(call, self._layout(call))
+
     def prefill(self, given: dict[str, Any]) -> Any:
         parallelism: Parallelism = self.model._parallelism
-        kept_rows, cache = given.pop(KEPT_ROWS, 0), cache_in(given)
-        given.pop("past_key_values", None)
-        given[CACHE_KEYWORD] = cache
-        self._check(given)
-        if not can_split(parallelism, self._obstacles(given)):
-            return self.stock(**given)
+        call = Call(self.layer, given).changed(KEPT_ROWS)
+        self._check(call)
+        layout, call = self._layout(call), call.changed(*MARKERS)
+        if not can_split(self.model, self._obstacles(call)):
+            return self._whole(call, layout)
+        kept_rows = given.get(KEPT_ROWS, 0)
         run = partial(self._split, kept_rows)
-        return parallelism.family.run_prefill(
-            self.layer, given, parallelism.replica, kept_rows, run
-        )
+        return parallelism.family.run_prefill(call, parallelism.replica, kept_rows, run)
 
-    def _split(self, kept_rows: int, given: dict[str, Any]) -> Any:
+    def _whole(self, call: Call, layout: Layout) -> Any:
+        if layout.valid is None or stand_in_of(self.layer):
+            return self.stock(**call.given)
+        return self.model._parallelism.family.run_padded(call, layout, self)
+
+    def _split(self, kept_rows: int, call: Call) -> Any:
         parallelism: Parallelism = self.model._parallelism
         decoder: Any = self.layer
-        tokens, cache = tokens_in(given), cache_in(given)
-        returns_cache = cache is not None or self._option(given, "use_cache")
-        returns_dict = self._option(given, "return_dict")
-        cache = DynamicCache(config=decoder.config) if cache is None else cache
-        mask, positions = given.get("attention_mask"), given.get("position_ids")
-        prefill = begin_prefill(parallelism, decoder, tokens, mask, positions, cache)
-        segments = prefill.segments
+        cache = DynamicCache(config=decoder.config) if call.cache is None else call.cache
+        prefill = begin_prefill(parallelism, decoder, call.tokens, call.mask, call.positions, cache)
+        segments, given = prefill.segments, call.changed(*CACHE_NAMES).given
         for name in ("input_ids", "inputs_embeds"):
             if given.get(name) is not None:
                 given[name] = segments.shard(given[name])
@@ -53,66 +70,67 @@ class SplitDecoder(Entry):
             "position_ids": segments.shard(prefill.position_ids, dim=-1),
             # The mixers make their own masks, and a mapping stops the decoder from making any.
             "attention_mask": dict.fromkeys(decoder.config.layer_types),
-            CACHE_KEYWORD: cache if returns_cache else None,
+            CACHE_KEYWORD: cache if call.returns_cache else None,
             "return_dict": True,
         }
         mixers = parallelism.family.mixers(decoder, prefill)
         with replaced_forwards({**mixers, **split_experts(decoder.layers)}):
             outputs = self.stock(**given)
         _gather_outputs(outputs, segments, kept_rows)
-        return outputs if returns_dict else outputs.to_tuple()
+        return outputs if call.option("return_dict") else outputs.to_tuple()
 
-    def _check(self, given: dict[str, Any]) -> None:
-        tokens, parallelism = tokens_in(given), self.model._parallelism
-        if given.get("inputs_embeds") is None:
+    def _check(self, call: Call) -> None:
+        tokens, parallelism = call.tokens, self.model._parallelism
+        if call.given.get("inputs_embeds") is None:
             check_token_ids(tokens, self.model)
         elif not isinstance(tokens, Tensor) or tokens.ndim != 3:
             raise TypeError("inputs_embeds is not a [batch, tokens, width] tensor")
         refuse_gradients(tokens, *self.layer.parameters())
         if in_forward_mode():
             raise RuntimeError("context parallelism has no forward-mode derivative")
-        if (_position_steps(given) <= 0).any():
-            raise ValueError(f"position_ids that restart are not supported: {PACKED}")
         refuse_lost_adapters(self.model)
         if parallelism.has_tp:
             # Only plans the cuts, which refuses what has been put on the shards since.
             parallelism.family.shard_weights(self.model, Sharder(parallelism.replica, self.model))
 
-    def _obstacles(self, given: dict[str, Any]) -> Iterator[str]:
+    def _layout(self, call: Call) -> Layout:
+        layout = read_layout(call)
+        if layout.starts is not None:
+            raise ValueError(_PACKED)
+        reason = self.model._parallelism.family.cannot_skip_gaps
+        if reason and layout.valid is not None:
+            refuse_where(layout.gap_ends(), gap_refusal(reason))
+        return layout
+
+    def _obstacles(self, call: Call) -> Iterator[str]:
         family, decoder = self.model._parallelism.family, self.layer
-        mask, cache = given.get("attention_mask"), given[CACHE_KEYWORD]
-        yield from (f"the argument {name}" for name in family.arguments.for_stock(given))
-        if self._option(given, "output_attentions"):
+        if unknown := unknown_arguments(call.given):
+            yield f"the argument {unknown}"
+        if call.option("output_attentions"):
             yield "output_attentions"
-        is_causal = given.get("is_causal")
-        if not (getattr(decoder.config, "is_causal", True) if is_causal is None else is_causal):
+        if not call.option("is_causal", True):
             yield "is_causal=False"
-        if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
+        if call.has_prepared_mask:
             yield "a custom attention mask"
-        if cache is not None and not family.can_fill(cache):
+        if call.cache is not None and not family.can_fill(call.cache):
             yield "a cache that records its past"
-        # These are the cases in which the stock attention starts a new sequence at a jump.
-        is_uncached = cache is None and not self._option(given, "use_cache")
-        is_flash = "flash" in (self._option({}, "_attn_implementation") or "")
-        if (is_uncached or is_flash) and (_position_steps(given) != 1).any():
-            yield "position_ids that jump"
-        if decoder.training and self._option({}, "attention_dropout"):
+        if decoder.training and call.option("attention_dropout"):
             yield "attention dropout"
+        if depends_on_length(decoder):
+            yield "a rope whose frequencies depend on the length"
         if not is_stock(decoder):
             yield f"another library's forward on {name_in(self.model, decoder)}"
         yield from foreign_changes(self.model, decoder, *family.bypassed(decoder))
 
-    def _option(self, given: dict[str, Any], name: str) -> Any:
-        value = given.get(name)
-        return getattr(self.layer.config, name, None) if value is None else value
 
-
-def can_split(parallelism: Parallelism, obstacles: Iterator[str]) -> bool:
-    """If there is an obstacle, warn that every rank will run the whole prefill."""
+def can_split(model: Any, obstacles: Iterator[str]) -> bool:
+    """If there is an obstacle, say that every rank will run the whole prefill."""
+    parallelism: Parallelism = model._parallelism
     obstacle = next(obstacles, None)
     parallelism.replica.require_same("a prefill", {"what keeps it from being split": obstacle})
     if obstacle:
-        warnings.warn(f"a prefill with {obstacle} is not split over CP ranks", stacklevel=1)
+        fallbacks = fallbacks_of(parallelism.family.decoder(model))
+        fallbacks.tell(f"a prefill with {obstacle} is not split over CP ranks")
     return obstacle is None
 
 
@@ -147,17 +165,6 @@ def begin_prefill(
     segments = Segments(length, parallelism.replica.cp, parallelism.split)
     tp = parallelism.replica.tp
     return Prefill(segments, parallelism.exchange, cache, past, valid, position_ids, tp)
-
-
-def _position_steps(given: dict[str, Any]) -> Tensor:
-    """From each position to the next, where these could mark sequences: without a mask."""
-    positions: Tensor | None = given.get("position_ids")
-    if positions is None or given.get("attention_mask") is not None:
-        return torch.ones(0)
-    # Multimodal positions repeat within an image, but a fourth, first row counts plain tokens.
-    if positions.ndim == 3 and len(positions) == 4:
-        positions = positions[0]
-    return positions.diff(dim=1) if positions.ndim == 2 else torch.ones(0)
 
 
 def _gather_outputs(outputs: Any, segments: Segments, kept_rows: int) -> None:

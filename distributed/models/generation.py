@@ -16,9 +16,11 @@ from transformers import GenerationMixin, LogitsProcessor, StoppingCriteriaList
 from transformers.generation.configuration_utils import GenerationMode
 from transformers.masking_utils import create_masks_for_generate
 
+from ...models.patching.call import cache_in, tokens_in
+from ...models.patching.outer import refuse_right_padding
 from ..replica import Fields, Replica
 from .comparison import describe_call
-from .entry import cache_in, describe_model, is_decode, joint_forward, tokens_in
+from .entry import describe_model, is_decode, joint_forward
 
 _Method = Callable[..., Any]
 
@@ -29,6 +31,7 @@ def share_generation(model: Any) -> None:
     overrides: dict[str, _Method] = {
         "generate": _generate,
         "get_compiled_call": _get_compiled_call,
+        "_prepare_position_ids_for_generation": _prepare_positions,
         "_get_logits_processor": _get_logits_processor,
         "_get_stopping_criteria": _get_stopping_criteria,
     }
@@ -93,6 +96,13 @@ def _create_masks(stock: _Method, /, **inputs: Any) -> Any:
     if is_decode(inputs["inputs_embeds"], cache_in(inputs)):
         return stock(**inputs)
     return inputs["attention_mask"]
+
+
+def _prepare_positions(
+    model: Any, stock: _Method, /, inputs: Tensor, keywords: dict[str, Any]
+) -> Any:
+    refuse_right_padding(keywords)
+    return stock(inputs, keywords)
 
 
 def _get_logits_processor(

@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from ...models.experts import WholeExperts
-from ...models.patching.modules import is_stock
+from ...models.patching.classes import class_name
+from ...models.patching.modules import hook_reads_results, is_stock
 from ...models.patching.wrappers import is_in_layers
 from ...models.quantized import PackedLinear
 from .comparison import describe
@@ -46,6 +47,9 @@ def foreign_changes(
     for module in replaced:
         if not is_stock(module):
             yield f"another library's forward on {name_in(model, module)}"
+        is_attention = class_name(module).endswith("Attention")
+        if is_attention and attention == "eager" and hook_reads_results(module):
+            yield f"a hook that gets the attention weights of {name_in(model, module)}"
     for module in skipped:
         if not is_stock(module) or module._forward_hooks or module._forward_pre_hooks:
             yield f"a hook or another library's forward on {name_in(model, module)}"

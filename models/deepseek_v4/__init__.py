@@ -1,5 +1,7 @@
 """DeepSeek-V4: its attention on the sparse operators, `patch`, and multi-token prediction."""
 
+from ..patching.classes import class_name
+
 #: This release rewrote the compressors and their cache, so that they take padding and roll back.
 OLDEST_TRANSFORMERS = "5.26"
 
@@ -20,4 +22,4 @@ TINY_SETTINGS = {
 
 
 def is_decoder(module: object) -> bool:
-    return type(module).__name__ == "DeepseekV4Model"
+    return class_name(module) == "DeepseekV4Model"

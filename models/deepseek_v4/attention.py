@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import ops
+from ...ops.runtime.pytorch import gradients
 from . import selection
-from .devices import has_attention_kernel
 from .norms import Rotation, normalise, rotate
+from .weighing import weigh
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,29 @@ class View:
 
     rows: Tensor  # [B, N, D] KV rows that end with the last query's own
     valid: Tensor | None  # [B, N or more] bool, which ends there too; False for padding
+    window: int
     streams: dict[str, Tensor]  # [B, entries, D], in a layer that has a compressor
     counts: Tensor | None  # [B, S + 1] tokens before each query and after the last, likewise
+    offsets: Tensor | None = None  # [B, S] in their place, each query's in its packed sequence
+
+
+class Queries:
+    """Made before the keys, so that adapters' dropout draws in the stock order."""
+
+    def __init__(self, attention: Any, hidden: Tensor, rotation: Rotation) -> None:
+        self.hidden, self.rotation, self._attention = hidden, rotation, attention
+        has_rows = hidden.shape[1] > 0
+        self.latent = (
+            normalise(attention.q_a_norm, attention.q_a_proj(hidden)) if has_rows else hidden
+        )
+        self._whole = attention.q_b_proj(self.latent) if attention.training and has_rows else None
+
+    def of(self, tile: slice) -> Tensor:
+        """[B, tile, H, D]"""
+        attention, (cos, sin) = self._attention, self.rotation
+        heads = attention.q_b_proj(self.latent[:, tile]) if self._whole is None else self._whole
+        heads = heads.unflatten(-1, (-1, attention.head_dim))
+        return rotate(heads, (cos[:, tile], sin[:, tile]), attention.q_b_norm)
 
 
 def skipped_modules(attention: nn.Module) -> list[nn.Module]:
@@ -35,72 +56,64 @@ def skipped_modules(attention: nn.Module) -> list[nn.Module]:
 
 def attend(
     attention: Any,
-    hidden: Tensor,
-    rotation: Rotation,
+    queries: Queries,
     view: View,
+    index_rotation: Rotation,
     choose: Callable[..., Tensor] = selection.choose,
 ) -> Tensor:
     """The input of `o_b_proj`. With no queries it still calls `choose`, which may exchange."""
-    (batch, length, _), config = hidden.shape, attention.config
-    latent = normalise(attention.q_a_norm, attention.q_a_proj(hidden)) if length else hidden
-    shared, per_query = _window(view, length, attention.sliding_window)
-    if view.streams:
-        shared["entries"] = view.streams["compressor"].flatten(0, 1)
-        per_query |= _entries(attention.compressor, hidden, latent, rotation, view, choose)
+    (batch, length, _), config = queries.hidden.shape, attention.config
+    rows, valid, window = _window(view, length)
+    entries, visible, chosen = view.streams.get("compressor"), None, None
+    if entries is not None:
+        indexer, rate = attention.compressor.indexer, attention.compressor.compress_rate
+        visible = _visible_entries(view, rate)
+        # In training, its projections draw for dropout even if every entry is then chosen.
+        if indexer is not None and (entries.shape[1] > indexer.index_topk or indexer.training):
+            inputs = queries.hidden, queries.latent, index_rotation, view.streams["indexer"]
+            visible, chosen = None, choose(indexer, *inputs, visible)
 
-    output: Tensor = latent.new_empty(batch, length, config.o_groups * config.o_lora_rank)
-    for tile in selection.tiles(batch, length):
-        cos, sin = (part[:, tile] for part in rotation)
-        queries = attention.q_b_proj(latent[:, tile]).unflatten(-1, (-1, attention.head_dim))
-        queries = rotate(queries, (cos, sin), attention.q_b_norm)
-        # Under autocast, the cache may be wider than the queries.
-        shared = {n: t.to(queries.dtype) if t.is_floating_point() else t for n, t in shared.items()}
-        tables = {name: table[:, tile].flatten(0, 1) for name, table in per_query.items()}
-        operators: Any = ops if has_attention_kernel(queries) else ops.reference
-        heads = operators.sparse_attention(
-            queries.flatten(0, 1),
-            sinks=attention.sinks.detach(),
-            scale=attention.scaling,
-            **shared,
-            **tables,
-        )
+    output: Tensor = queries.latent.new_empty(batch, length, config.o_groups * config.o_lora_rank)
+    for tile in selection.tiles(attention, batch, length):
+        q = queries.of(tile)
+        if not tile.start:
+            # Under autocast, the cache may be wider than the queries. And it is written in place,
+            # so a backward pass needs a copy.
+            copy = gradients.wanted(q, rows, entries, attention.sinks)
+            rows = rows.to(q.dtype, copy=copy)
+            entries = None if entries is None else entries.to(q.dtype, copy=copy)
+        tables = (None if table is None else table[:, tile] for table in (window, visible, chosen))
+        arguments = q, rows, entries, attention.sinks, attention.scaling, valid, *tables
+        heads = weigh(attention, *arguments)
         # Keys are values too, so the output carries their rotation.
-        heads = _rotate_(heads.view(queries.shape), cos, -sin)
-        groups = heads.reshape(*heads.shape[:2], config.o_groups, -1)
+        cos, sin = (part[:, tile] for part in queries.rotation)
+        groups = _rotated(heads, cos, -sin).reshape(*heads.shape[:2], config.o_groups, -1)
         output[:, tile] = attention.o_a_proj(groups).flatten(2)
-        del queries, heads, groups
+        del q, arguments, heads, groups
     return output
 
 
-def _window(view: View, length: int, window: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The operator's arguments for the window: those that all queries share, and each one's."""
-    rows = view.rows[:, max(view.rows.shape[1] - length - window + 1, 0) :]
+def _window(view: View, length: int) -> tuple[Tensor, Tensor | None, Tensor]:
+    """The rows that any query sees, which of them are tokens, and each query's range of them."""
+    rows = view.rows[:, max(view.rows.shape[1] - length - view.window + 1, 0) :]
     count = rows.shape[1]
-    shared = {"kv": rows.flatten(0, 1)}
-    if view.valid is not None:
-        shared["kv_valid"] = view.valid[:, view.valid.shape[1] - count :].flatten()
-    ends = torch.arange(count - length, count, device=rows.device) + 1
-    return shared, {"window": selection.flat_ranges((ends - window).clamp_min(0), ends, rows)}
+    valid = None if view.valid is None else view.valid[:, view.valid.shape[1] - count :]
+    ends = torch.arange(count - length, count, device=rows.device).expand(len(rows), -1) + 1
+    reach = view.window if view.offsets is None else (view.offsets + 1).clamp_max(view.window)
+    return rows, valid, torch.stack([(ends - reach).clamp_min(0), ends], dim=-1)
 
 
-def _entries(
-    compressor: Any,
-    hidden: Tensor,
-    latent: Tensor,
-    rotation: Rotation,
-    view: View,
-    choose: Callable[..., Tensor],
-) -> dict[str, Tensor]:
+def _visible_entries(view: View, rate: int) -> Tensor:
+    if view.offsets is not None:
+        return selection.packed_entries(view.offsets, rate)
     assert view.counts is not None
-    indexer, entries = compressor.indexer, view.streams["compressor"]
-    finished = selection.finished_entries(view.counts, compressor.compress_rate)
-    if indexer is None or entries.shape[1] <= indexer.index_topk:
-        return {"entry_range": selection.flat_ranges(torch.zeros_like(finished), finished, entries)}
-    return {"indices": choose(indexer, hidden, latent, rotation, view.streams["indexer"], finished)}
+    return selection.finished_entries(view.counts, rate)
 
 
-def _rotate_(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """In place, since rope covers only the last eighth of a head."""
+def _rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """In place where it may be, since rope covers only the last eighth of a head."""
+    if heads.requires_grad:
+        return rotate(heads, (cos, sin))
     turned = heads[..., heads.shape[-1] - cos.shape[-1] :]
     turned.copy_(rotate(turned, (cos, sin)))
     return heads

@@ -1,21 +1,33 @@
 """A DeepSeek-V4 layer around its two blocks: the hyper-connections, fused on the CPU."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...ops.hyper_connection import MOST_STREAMS, hyper_collapse, hyper_expand, reference
-from ..patching.derivatives import needs_gradients, suit_cpu_kernels
+from ..patching.derivatives import suit_cpu_kernels, with_plain_backward
 from ..patching.modules import can_skip
 from ..patching.stand_in import StandIn
 from .norms import UNWEIGHTED, normalise
 
+_hyper_collapse = partial(with_plain_backward, hyper_collapse, reference.hyper_collapse)
+_hyper_expand = partial(with_plain_backward, hyper_expand, reference.hyper_expand)
+
 
 def run_layer(layer: Any, streams: Tensor, input_ids: Tensor | None = None, **kwargs: Any) -> Any:
     """The forward of a DeepseekV4DecoderLayer. The keywords are its attention's."""
-    if not _suits(streams) or (torch.is_grad_enabled() and needs_gradients(*layer.parameters())):
+    if not _suits(streams):
         return type(layer).forward(layer, streams, input_ids, **kwargs)
+    if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
+        # As the stock forward does. Running again would write to the cache again.
+        run = partial(_run_blocks, layer, input_ids=input_ids, **kwargs | {"cache": None})
+        return layer._gradient_checkpointing_func(run, streams)
+    return _run_blocks(layer, streams, input_ids, **kwargs)
+
+
+def _run_blocks(layer: Any, streams: Tensor, input_ids: Tensor | None, **kwargs: Any) -> Tensor:
     post, comb, hidden = _collapse(layer.attn_hc, streams)
     hidden = normalise(layer.input_layernorm, hidden)
     streams = _expand(streams, layer.self_attn(hidden_states=hidden, **kwargs)[0], post, comb)
@@ -33,7 +45,9 @@ class FusedHead(StandIn):
         usual = not kwargs and len(args) == 1 and can_skip(norm, UNWEIGHTED)
         if not usual or not _suits(args[0], *weights) or args[0].shape[2] != head.hc_mult:
             return self.stock(*args, **kwargs)
-        out, _ = hyper_collapse(args[0].flatten(0, 1), *weights, 0, norm.variance_epsilon, head.eps)
+        out, _ = _hyper_collapse(
+            args[0].flatten(0, 1), *weights, 0, norm.variance_epsilon, head.eps
+        )
         return torch.unflatten(out, 0, args[0].shape[:2])
 
 
@@ -53,16 +67,16 @@ def _collapse(connection: Any, streams: Tensor) -> tuple[Tensor, ...]:
     if not can_skip(norm, UNWEIGHTED) or not _suits(streams, *weights):
         return tuple(connection(streams))
     options = connection.hc_sinkhorn_iters, norm.variance_epsilon, connection.hc_eps
-    out, mixing = hyper_collapse(streams.flatten(0, 1), *weights, *options)
+    out, mixing = _hyper_collapse(streams.flatten(0, 1), *weights, *options)
     batch, length, count, width = streams.shape
     mixing = mixing.view(batch, length, 1 + count, count)
     return mixing[:, :, 0], mixing[:, :, 1:], out.view(batch, length, width)
 
 
 def _expand(streams: Tensor, update: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    # A hook may have returned something that broadcasts, or that needs gradients.
+    # A hook may have returned something that broadcasts.
     batch, length, count, width = streams.shape
     update, post = update.expand(batch, length, width), post.expand(batch, length, count)
     tensors = streams, update, post, comb.expand(batch, length, count, count)
-    expand = hyper_expand if suit_cpu_kernels(*tensors) else reference.hyper_expand
+    expand = _hyper_expand if suit_cpu_kernels(*tensors) else reference.hyper_expand
     return expand(*(tensor.flatten(0, 1) for tensor in tensors)).view(streams.shape)

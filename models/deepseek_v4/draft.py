@@ -21,13 +21,15 @@ from ..checkpoints.files import Files
 from ..checkpoints.filling import fill
 from ..checks import check_count, check_token_ids
 from ..experts import WholeExperts, is_packed, stacked_experts
+from ..patching.call import Call
 from ..patching.stand_in import stand_in_of
 from ..patching.wrappers import inside_peft, is_in_layers, refuse_sharded
 from ..quantized import Format
 from ..versions import check_transformers_version
 from . import OLDEST_TRANSFORMERS
 from .checkpoint import mtp_weights
-from .layers import FusedLayer, SparseAttention, sparse_masks
+from .layers import FusedLayer, SparseAttention
+from .masks import obstacle_to_sparse, sparse_masks
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -147,8 +149,10 @@ class Draft(nn.Module):
         self, ids: Tensor, streams: Tensor, padding: Tensor | None, cache: Cache, kept_rows: int
     ) -> Tensor:
         positions = self._positions(ids, padding, cache)
-        masks = sparse_masks(self, ids, padding, cache) if stand_in_of(self.target.model) else None
-        if masks is None:
+        call = Call(self, {"input_ids": ids, "attention_mask": padding, "cache": cache})
+        if stand_in_of(self.target.model) and not obstacle_to_sparse(call):
+            masks = sparse_masks(call)
+        else:
             mask = create_sliding_window_causal_mask(self.config, streams[:, :, 0], padding, cache)
             masks = {"sliding_attention": mask}
         return self._layer(ids, streams, positions, masks, cache)[:, -kept_rows:]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..experts import routed_sum
 from ..linear import fastest_linear
-from ..patching.derivatives import suit_cpu_kernels
+from ..patching.derivatives import needs_gradients, suit_cpu_kernels
 from ..patching.stand_in import StandIn
 
 _PLAIN_TORCH = ("auto", "grouped_mm", "batched_mm", "eager", None)
@@ -21,21 +21,23 @@ class LoopedExperts(StandIn):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         experts = self.layer
-        if kwargs or len(args) != 3 or not self._suits(args[0], args[2]):
+        if kwargs or len(args) != 3:
             return self.stock(*args, **kwargs)
-        hidden, choices, weights = args
+        hidden, choices, shares = args
+        # Read once: an adapter computes them at each read.
+        weights: Any = experts.gate_up_proj, experts.down_proj
+        if (
+            experts.config._experts_implementation not in _PLAIN_TORCH
+            or not suit_cpu_kernels(hidden, shares, *weights)
+            or torch.is_autocast_enabled("cpu")
+        ):
+            return self.stock(*args)
+        # The backward pass of picking one expert would fill a gradient for all.
+        gate_up, down = (each.unbind() if needs_gradients(each) else each for each in weights)
+
+        def run(number: int, rows: Tensor) -> Tensor:
+            gated = experts._apply_gate(fastest_linear(rows, gate_up[number]))
+            return fastest_linear(gated, down[number])
+
         # The number after the last expert's stands for none.
-        total = routed_sum(hidden, choices, weights, self._run, experts.num_experts.__ne__)
-        return total.to(hidden.dtype)
-
-    def _suits(self, hidden: Tensor, weights: Tensor) -> bool:
-        experts = self.layer
-        return (
-            experts.config._experts_implementation in _PLAIN_TORCH
-            and suit_cpu_kernels(hidden, weights, experts.gate_up_proj, experts.down_proj)
-            and not torch.is_autocast_enabled("cpu")
-        )
-
-    def _run(self, number: int, rows: Tensor) -> Tensor:
-        gated = self.layer._apply_gate(fastest_linear(rows, self.layer.gate_up_proj[number]))
-        return fastest_linear(gated, self.layer.down_proj[number])
+        return routed_sum(hidden, choices, shares, run, experts.num_experts.__ne__).to(hidden.dtype)

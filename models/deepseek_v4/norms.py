@@ -6,8 +6,8 @@ from torch import Tensor
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
 from ...ops.gated_norm import gated_norm
-from ...ops.norm_rope import norm_rope
-from ..patching.derivatives import suit_cpu_kernels
+from ...ops.norm_rope import norm_rope, reference
+from ..patching.derivatives import differentiable_twice, suit_cpu_kernels, with_plain_backward
 from ..patching.modules import can_skip
 
 Rotation = tuple[Tensor, Tensor]
@@ -17,7 +17,8 @@ WEIGHTED, UNWEIGHTED = "DeepseekV4RMSNorm", "DeepseekV4UnweightedRMSNorm"
 
 def normalise(norm: Any, x: Tensor) -> Tensor:
     if can_skip(norm, WEIGHTED) and suit_cpu_kernels(x, norm.weight):
-        return gated_norm(x, norm.weight, None, norm.variance_epsilon, 0.0)
+        with differentiable_twice():
+            return gated_norm(x, norm.weight, None, norm.variance_epsilon, 0.0)
     normed: Tensor = norm(x)
     return normed
 
@@ -34,4 +35,6 @@ def rotate(heads: Tensor, rotation: Rotation, norm: Any = None) -> Tensor:
     elif not suit_cpu_kernels(heads, *rotation):
         return apply_rotary_pos_emb(heads, *rotation, unsqueeze_dim=2)
     cos, sin = (part.expand(*heads.shape[:2], part.shape[-1]).flatten(0, 1) for part in rotation)
-    return norm_rope(heads.flatten(0, 1), weight, cos, sin, eps).view(heads.shape)
+    arguments = heads.flatten(0, 1), weight, cos, sin, eps
+    turned: Tensor = with_plain_backward(norm_rope, reference.norm_rope, *arguments)
+    return turned.view(heads.shape)

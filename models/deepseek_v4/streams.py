@@ -1,5 +1,6 @@
 """What a layer caches: KV rows, and the compressed streams of its compressor and its indexer."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
     prepare_compression_groups,
 )
 
-from ...ops.softmax_pool import softmax_pool
-from ..patching.derivatives import suit_cpu_kernels
+from ...ops.softmax_pool import reference, softmax_pool
+from ..patching.derivatives import suit_cpu_kernels, with_plain_backward
 from ..patching.modules import is_hooked
 from .norms import Rotation, rotate
 
 _MOST_RATE = 4096
+_pool = partial(with_plain_backward, softmax_pool, reference.softmax_pool)
 
 
 def kv_rows(attention: Any, hidden: Tensor, rotation: Rotation) -> Tensor:
@@ -42,16 +44,28 @@ def compress(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The entries that `raw` adds to a stream, the new tail, and the groups before pooling."""
     bias, rate, overlap = module.position_bias, module.compress_rate, overlap_of(module)
-    if suit_cpu_kernels(raw, bias, raw if tail is None else tail) and rate <= _MOST_RATE:
+    if _suit_pool(raw, bias, raw if tail is None else tail):
         groups, tail = prepare_compression_groups(raw, counts, rate, overlap, tail)
         before = counts[:, -(raw.shape[1] + 1), None] // rate
         positions = (before + torch.arange(groups.shape[1])) * rate
-        pooled = softmax_pool(groups, bias, positions == 0)
+        pooled = _pool(groups, bias, positions == 0)
     else:
         kv, gate = raw.chunk(2, dim=-1)
         pooled, positions, tail, groups = compress_kv(kv, gate, bias, counts, tail, overlap)
-    rotation = module.rotary_emb(pooled, positions, "compress")
-    return _rotate(pooled, rotation, module.kv_norm), tail, groups
+    return _entries(module, pooled, positions), tail, groups
+
+
+def packed_stream(module: Any, hidden: Tensor, offsets: Tensor) -> Tensor:
+    """The entries of packed sequences, end to end. Any that follow those are never read."""
+    raw, bias, rate = project(module, hidden), module.position_bias, module.compress_rate
+    is_within = ((offsets + 1) % rate != 0).int()
+    ends = is_within.argsort(dim=1, stable=True)[:, : max(raw.shape[1] // rate, 1)]
+    back = torch.arange(1 - (1 + overlap_of(module)) * rate, 1, device=raw.device)
+    rows = torch.arange(len(raw), device=raw.device)[:, None, None]
+    groups = raw[rows, (ends[..., None] + back).clamp_min(0)]
+    positions = (offsets.gather(1, ends) + 1 - rate).clamp_min(0)
+    pool = _pool if _suit_pool(raw, bias) else reference.softmax_pool
+    return _entries(module, pool(groups, bias, positions == 0), positions)
 
 
 def extend_stream(name: str, module: Any, hidden: Tensor, mask: Tensor, cache: Any) -> Tensor:
@@ -70,6 +84,14 @@ def extend_stream(name: str, module: Any, hidden: Tensor, mask: Tensor, cache: A
             groups=groups,
         )
     return entries
+
+
+def _suit_pool(raw: Tensor, bias: Tensor, *others: Tensor) -> bool:
+    return suit_cpu_kernels(raw, bias, *others) and len(bias) <= _MOST_RATE
+
+
+def _entries(module: Any, pooled: Tensor, positions: Tensor) -> Tensor:
+    return _rotate(pooled, module.rotary_emb(pooled, positions, "compress"), module.kv_norm)
 
 
 def _rotate(rows: Tensor, rotation: Rotation, norm: Any) -> Tensor:

@@ -1,37 +1,29 @@
-"""The declared list of what becomes of each argument of a forward that we replace."""
+"""Every keyword that a decoder and its layers may be given. Any other goes to the stock code.
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+transformers hands each layer all the keywords of the model's call.
+"""
 
-#: What every decoder of transformers takes, besides its cache.
-DECODER_KEYWORDS = (
-    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict"),
-    *("output_hidden_states", "tie_last_hidden_states", "output_router_logits"),
-    # Some of their values send the call to the stock code.
-    *("output_attentions", "is_causal"),
+from collections.abc import Mapping
+
+from .call import CACHE_NAMES
+
+#: Our code does with these what the stock code does, or runs that for some of their values.
+HONOURED = (
+    *("input_ids", "inputs_embeds", "hidden_states", "ple_input_ids"),
+    *(*CACHE_NAMES, "cache_params", "use_cache", "attention_mask", "position_ids", "is_causal"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+    *("return_dict", "tie_last_hidden_states"),
 )
-#: These are for the loss and the output head, or nothing reads them.
-INERT_IN_DECODERS = (
+#: These are for the loss, the output head or `generate`. No layer reads them.
+INERT = (
     *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),
-    *("token_type_ids", "cache_position"),
+    *("token_type_ids", "mm_token_type_ids", "cache_position"),
+    *("tokenizer", "assistant_tokenizer"),
 )
+_KNOWN = frozenset((*HONOURED, *INERT))
 
 
-@dataclass(frozen=True)
-class Arguments:
-    """A name in none of these lists is unknown. It goes to the stock code, and is never dropped."""
-
-    #: Our code does with these what the stock code does.
-    honoured: Collection[str]
-    #: These are passed along to every module, and have no effect in the one that we replace.
-    inert: Collection[str] = ()
-    #: Neither our code nor the stock code may be given these, each for its reason.
-    refused: Mapping[str, str] = field(default_factory=dict)
-
-    def for_stock(self, given: Mapping[str, object]) -> list[str]:
-        """The names that only the stock code can take. A None counts as not given."""
-        names = [name for name, value in given.items() if value is not None]
-        for name in names:
-            if name in self.refused:
-                raise ValueError(f"{name} is not supported: {self.refused[name]}")
-        return [name for name in names if name not in self.honoured and name not in self.inert]
+def unknown_arguments(given: Mapping[str, object]) -> str:
+    """Their names. A None counts as not given."""
+    return ", ".join(name for name in given if name not in _KNOWN and given[name] is not None)

@@ -11,8 +11,8 @@ from .stand_in import forward_attribute, inner_forward, leads_to_class
 
 #: transformers leaves these hooks in place. They do nothing unless a call asks for more outputs.
 IDLE_HOOKS = "transformers.utils.output_capturing"
-#: FSDP's hooks gather weights, and pass a call's arguments and results on without reading them.
-_BLIND_HOOKS = (IDLE_HOOKS, "torch.distributed.")
+#: FSDP's hooks and the FLOP counter's pass a call's arguments and results on without reading them.
+_BLIND_HOOKS = (IDLE_HOOKS, "torch.distributed.", "torch.utils.module_tracker")
 
 
 def has_stock_forward(layer: nn.Module) -> bool:

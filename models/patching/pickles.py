@@ -10,15 +10,16 @@ from typing import Any
 _MODELS = "prefillkit.models."
 #: Pickles hold these keys, so none may change or go.
 _KINDS = {
-    "linear": "linear:DifferentiableLinear",
-    "plain linear": "linear:Fp32Linear",
+    "outer model": "patching.outer:OuterModel",
+    "linear": "linear:Fp32Linear",
     "matmuls": "matmuls:Fp32Matmuls",
+    "decoder": "qwen3_5.decoder:FusedDecoder",
     "gated delta": "qwen3_5.linear_attention:FusedForward",
     "norm": "qwen3_5.norms:FusedNorm",
     "plain norm": "qwen3_5.norms:FusedPlainNorm",
     "gated norm": "qwen3_5.norms:FusedGatedNorm",
     "mlp": "qwen3_5.norms:FusedMlp",
-    "v4 decoder": "deepseek_v4.layers:SparseDecoder",
+    "v4 decoder": "deepseek_v4.decoder:SparseDecoder",
     "v4 layer": "deepseek_v4.layers:FusedLayer",
     "v4 attention": "deepseek_v4.layers:SparseAttention",
     "v4 hyper head": "deepseek_v4.connections:FusedHead",
@@ -26,9 +27,14 @@ _KINDS = {
 }
 #: Releases up to 0.4 pickled classes by name. These are the names that have moved since.
 _MOVED = {
-    "prefillkit._linear": {"Fp32Linear": "linear"},
-    "prefillkit._qwen_layer": {"FusedForward": "gated delta"},
-    "prefillkit._norms": {"FusedNorm": "norm", "FusedGatedNorm": "gated norm", "FusedMlp": "mlp"},
+    "prefillkit._linear:Fp32Linear": _KINDS["linear"],
+    "prefillkit._norms:FusedGatedNorm": _KINDS["gated norm"],
+    "prefillkit._norms:FusedMlp": _KINDS["mlp"],
+    "prefillkit._norms:FusedNorm": _KINDS["norm"],
+    "prefillkit._qwen_layer:FusedForward": _KINDS["gated delta"],
+    "prefillkit.models.deepseek_v4.layers:SparseDecoder": _KINDS["v4 decoder"],
+    "prefillkit.models.linear:DifferentiableLinear": _KINDS["linear"],
+    "prefillkit.models.qwen3_5.fuse:before_decoder": "qwen3_5.migration:migrate",
 }
 
 
@@ -52,10 +58,15 @@ def moved_names(module: str) -> Callable[[str], Any]:
     return partial(_moved, module)
 
 
+def remove_old_hook(decoder: object) -> None:
+    if handle := vars(decoder).pop("_prefillkit_hook", None):
+        handle.remove()
+
+
 def _moved(module: str, name: str) -> Any:
-    if name not in _MOVED[module]:
+    if (path := _MOVED.get(f"{module}:{name}")) is None:
         raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return resolve_name(_MODELS + _KINDS[_MOVED[module][name]])
+    return resolve_name(_MODELS + path)
 
 
 def _restore_modules(*names: str) -> None:
@@ -64,4 +75,4 @@ def _restore_modules(*names: str) -> None:
         vars(module)["__getattr__"] = moved_names(name)
 
 
-_restore_modules(*_MOVED)
+_restore_modules("prefillkit._linear", "prefillkit._norms", "prefillkit._qwen_layer")

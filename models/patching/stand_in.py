@@ -18,6 +18,7 @@ from .pickles import kind_of, restore_forward
 
 #: The attribute under which a module keeps its stand-in, whatever later happens to `forward`.
 _OWN = "_prefillkit_forward"
+_UNPATCHED = weakref.WeakKeyDictionary[nn.Module, Fallbacks]()
 
 
 class Forward:
@@ -146,6 +147,13 @@ def forward_attribute(layer: nn.Module) -> str:
 def stand_in_of(layer: nn.Module) -> Any:
     """None if the module is not patched."""
     return vars(layer).get(_OWN)
+
+
+def fallbacks_of(layer: nn.Module) -> Fallbacks:
+    """A parallelized model need not be patched."""
+    if (stand_in := stand_in_of(layer)) is not None:
+        return stand_in.fallbacks  # type: ignore[no-any-return]
+    return _UNPATCHED.setdefault(layer, Fallbacks())
 
 
 def inner_forward(layer: nn.Module) -> Any:

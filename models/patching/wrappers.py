@@ -1,5 +1,7 @@
 """Models as other libraries hand them over."""
 
+import sys
+import traceback
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,10 +22,34 @@ def inside_peft(model: Any) -> Any:
     return next((m for m in model.modules() if _is_from(m, "transformers.models.")), model)
 
 
+def prompt_learning_keywords() -> dict[str, Any] | None:
+    """The keywords of the PeftModel that is calling, if it has put virtual tokens in front.
+
+    Nothing else says so: that kind of adapter leaves no trace on the model that it wraps.
+    """
+    if "peft" not in sys.modules:
+        return None
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    for frame in frames:
+        if frame.f_globals.get("__name__") == "peft.peft_model":
+            tuned = frame.f_locals.get("self")
+            if getattr(getattr(tuned, "active_peft_config", None), "is_prompt_learning", False):
+                given = frame.f_locals.get("kwargs", {})
+                # By now it has dropped the positions, which torch's call of it still has.
+                calls = (each.f_locals for each in frames if each.f_code.co_name == "_call_impl")
+                return next((c.get("kwargs", {}) for c in calls if c.get("self") is tuned), given)
+    return None
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """By FSDP or a plan of transformers', so that its layers run collectives."""
+    has_units = any(_is_from(module, "torch.distributed.fsdp.") for module in model.modules())
+    return has_units or any(map(_is_distributed, model.parameters()))
+
+
 def refuse_sharded(model: Any) -> None:
     """Its layers run collectives of their own, which expect the same tokens on all their ranks."""
-    has_mesh = getattr(model, "_device_mesh", None) is not None
-    if has_mesh or any(_is_distributed(weight) for weight in model.parameters()):
+    if getattr(model, "_device_mesh", None) is not None or is_sharded(model):
         raise ValueError(
             "the model is already sharded, by transformers' tp_plan or ep_plan, FSDP or the like: "
             "load it whole, and give init_mesh the ranks"

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from ..patching.classes import class_name
 from ..patching.stand_in import StandIn
 from .norms import FusedGatedNorm, FusedMlp, FusedNorm, FusedPlainNorm
 
@@ -33,16 +34,14 @@ NORM_STAND_INS: dict[str, type[StandIn]] = {
         ("MLP", FusedMlp),
     )
 }
-#: The attribute under which a patched decoder keeps the handle of its hook.
-DECODER_HOOK = "_prefillkit_hook"
 
 
 def has_own_matmuls(module: nn.Module) -> bool:
-    return type(module).__name__.endswith(("Attention", "Experts", "TopKRouter"))
+    return class_name(module).endswith(("Attention", "Experts", "TopKRouter"))
 
 
 def is_mixer(module: nn.Module) -> bool:
-    return type(module).__name__ in MIXERS
+    return class_name(module) in MIXERS
 
 
 def is_decoder(module: nn.Module) -> bool:

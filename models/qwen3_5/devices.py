@@ -7,18 +7,18 @@ from torch import Tensor
 
 from ...ops.conv1d_qkv.native import ENTRY as CONVOLUTION
 from ...ops.gated_delta.native import CHUNK, UPDATE
-from ..backends import runs_cpu_kernels, serves
+from ..backends import refusal, runs_cpu_kernels
 
 
-def has_kernels(layer: Any, hidden: Tensor) -> bool:
+def kernel_refusal(layer: Any, hidden: Tensor) -> str | None:
     if runs_cpu_kernels(hidden) or hidden.is_meta:
-        return True
+        return None
     device, dtype = hidden.device, hidden.dtype
     # The kernels get what the projections make.
     if _has_autocast(device.type) and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
-    taken: bool = _is_served(device, dtype, layer.head_k_dim, layer.head_v_dim)
-    return taken
+    reason: str | None = _refusal(device, dtype, layer.head_k_dim, layer.head_v_dim)
+    return reason
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -28,7 +28,6 @@ def _has_autocast(device_type: str) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_served(device: torch.device, dtype: torch.dtype, keys: int, values: int) -> bool:
-    otherwise = "the gated delta layers run transformers' code"
+def _refusal(device: torch.device, dtype: torch.dtype, keys: int, values: int) -> str | None:
     call = {"dtype": dtype, "head_dim": keys, "K": keys, "V": values}
-    return serves(device, CONVOLUTION, CHUNK, UPDATE, otherwise=otherwise, **call)
+    return refusal(device, CONVOLUTION, CHUNK, UPDATE, **call)

@@ -1,12 +1,10 @@
 """The forward of transformers' gated delta layer, on the fused operators."""
 
-import warnings
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -15,86 +13,69 @@ from ...ops.runtime.pytorch import gradients
 from ...ops.runtime.pytorch.checks import FLOATS
 from .. import caches
 from ..packing import bounds_of
-from ..patching.arguments import Arguments
+from ..patching.arguments import unknown_arguments
+from ..patching.call import by_name
 from ..patching.derivatives import differentiable_twice, is_exporting, needs_other_derivatives
+from ..patching.layout import Layout
 from ..patching.modules import has_stock_forward
 from ..patching.stand_in import StandIn
+from ..patching.tracing import is_opaque
 from ..recomputing import recomputing
-from ..versions import series
-from .devices import has_kernels
-from .mixer import Tokens, as_one_row, convolution_options, gate_options, mix
+from .devices import kernel_refusal
+from .mixer import ACTIVATIONS, Tokens, as_one_row, convolution_options, gate_options, mix
+from .padding import convolve_over_gaps, has_gaps, with_shut_gates
 
-#: A decoder hands every layer all the keywords of the model's call.
-ARGUMENTS = Arguments(
-    honoured=(
-        "hidden_states",
-        "cache",
-        "cache_params",
-        "attention_mask",
-        "cu_seq_lens_q",
-        "seq_idx",
-    ),
-    inert=(
-        # For full attention.
-        *("position_ids", "cache_position", "is_causal"),
-        *("cu_seq_lens_k", "max_length_q", "max_length_k"),
-        # For the model and its loss.
-        *("use_cache", "return_dict", "logits_to_keep", "token_type_ids", "mm_token_type_ids"),
-        *("output_attentions", "output_hidden_states", "output_router_logits"),
-        *("labels", "shift_labels", "ignore_index", "num_items_in_batch"),
-    ),
-)
 _POSITIONAL = ("hidden_states", "cache", "attention_mask")
-#: Without the two libraries below, an earlier one lets packed sequences run together in silence.
-_STOCK_CHECKS_PACKING = series(transformers.__version__) >= (5, 27)
+#: Without both, the stock layer lets packed sequences run together, or raises.
 _STOCK_PACKS_ON_CUDA = all(map(find_spec, ("fla", "causal_conv1d")))
 
 
 class FusedForward(StandIn):
     """Stands in for the forward of a gated delta layer."""
 
+    slower = "gated delta layers"
+
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(_POSITIONAL, args, strict=False)), **kwargs}
-        hidden, mask = given.get("hidden_states"), given.get("attention_mask")
-        if hidden is None or len(given) != len(args) + len(kwargs):
+        given = by_name(_POSITIONAL, args, kwargs)
+        if given is None or (hidden := given.get("hidden_states")) is None:
             return self.stock(*args, **kwargs)  # It words the error.
         cache = given.get("cache_params") if given.get("cache") is None else given["cache"]
         bounds, numbers = given.get("cu_seq_lens_q"), given.get("seq_idx")
         packed = bounds is not None or numbers is not None
 
-        unknown = ", ".join(ARGUMENTS.for_stock(given))
-        if reason := unknown or _reason_for_stock(self.layer, hidden, cache):
-            if packed and not _stock_heeds_packing(hidden):
+        unknown = unknown_arguments(given)
+        reason = f"the unknown argument {unknown}" if unknown else None
+        if reason := reason or reason_for_stock(self.layer, hidden, cache):
+            if packed and not stock_heeds_packing(hidden.device):
                 raise ValueError(
                     f"the stock layer must run because of {reason}, and here it cannot "
                     "keep the sequences of cu_seq_lens_q or seq_idx apart"
                 )
-            if unknown and not torch.compiler.is_compiling():
-                message = f"prefillkit does not know {unknown}, so the slower stock layer runs"
-                warnings.warn(message, stacklevel=1)
+            self.fall_back(reason)
             return self.stock(*args, **kwargs)
 
         if packed and cache is not None:
             raise ValueError("packed sequences came with a cache, expected use_cache=False")
         if bounds is None and numbers is not None:
             bounds = bounds_of(numbers)
-        if mask is not None:
-            hidden = hidden * mask[:, :, None].to(hidden.dtype)
-        call = _Call(cache, bounds, caches.recurrent_state(cache, self.layer.layer_idx))
+        valid = None
+        if (mask := given.get("attention_mask")) is not None:
+            valid = (mask != 0).expand(hidden.shape[:2])
+            hidden = hidden * valid[:, :, None]
+        call = _Call(cache, bounds, valid, caches.recurrent_state(cache, self.layer.layer_idx))
         with differentiable_twice():
             return mix(self.layer, hidden, call.convolve, call.delta_rule)
 
 
-def _stock_heeds_packing(hidden: Tensor) -> bool:
-    """Whether it keeps the sequences apart, or else raises."""
-    return not hidden.is_cpu and (
-        _STOCK_CHECKS_PACKING or (hidden.is_cuda and _STOCK_PACKS_ON_CUDA)
-    )
+def stock_heeds_packing(device: torch.device) -> bool:
+    return device.type == "cuda" and _STOCK_PACKS_ON_CUDA
 
 
-def _reason_for_stock(layer: Any, hidden: Tensor, cache: Any) -> str | None:
+def reason_for_stock(layer: Any, hidden: Tensor, cache: Any) -> str | None:
     if hidden.dtype not in FLOATS:
         return str(hidden.dtype)
+    if layer.activation not in ACTIVATIONS:
+        return f"the activation {layer.activation!r}"
     if cache is not None and not caches.is_stock_cache(cache, layer.layer_idx):
         return "another library's cache"
     # A runtime replaces this step in order to keep the convolution's state itself.
@@ -103,7 +84,7 @@ def _reason_for_stock(layer: Any, hidden: Tensor, cache: Any) -> str | None:
         return "another library's convolution"
     if needs_other_derivatives(hidden, *(layer.parameters() if is_exporting() else ())):
         return "derivatives for torch.func, forward mode or torch.export"
-    return None if has_kernels(layer, hidden) else "the limits of this device's kernels"
+    return kernel_refusal(layer, hidden)
 
 
 class _Call:
@@ -113,14 +94,19 @@ class _Call:
     states, which it is about to overwrite and the backward pass needs.
     """
 
-    def __init__(self, cache: Any, bounds: Tensor | None, state: Tensor | None) -> None:
-        self._cache, self._bounds, self._state = cache, bounds, state
+    def __init__(
+        self, cache: Any, bounds: Tensor | None, valid: Tensor | None, state: Tensor | None
+    ) -> None:
+        self._cache, self._bounds, self._valid, self._state = cache, bounds, valid, state
+        self._croppable: int | None = None
         self._recomputing: AbstractContextManager[None] | None = None
 
     def convolve(self, layer: Any, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         cache, bounds, index = self._cache, self._bounds, layer.layer_idx
         width, length = layer.conv_kernel_size, mixed.shape[1]
         history, recording = caches.conv_state(cache, index), caches.is_recording(cache, index)
+        if self._valid is not None and self._has_gaps(self._valid, history is not None):
+            return self._convolve_over_gaps(layer, mixed, self._valid, history)
         x = mixed if bounds is None else mixed.flatten(0, 1)
         weight, options = layer.conv1d.weight, convolution_options(layer)
         trains = gradients.wanted(x, weight, options["bias"], history)
@@ -144,10 +130,48 @@ class _Call:
             q, k, v = (torch.unflatten(part, 0, mixed.shape[:2]) for part in (q, k, v))
         return q, k, v
 
+    def _has_gaps(self, valid: Tensor, has_history: bool) -> bool:
+        """Whether padding may lie between tokens. Asking an accelerator would cost more."""
+        if not valid.is_cpu or is_opaque(valid):
+            return True
+        return has_gaps(valid, is_preceded=has_history, is_followed=self._cache is not None)
+
+    def _convolve_over_gaps(
+        self, layer: Any, mixed: Tensor, valid: Tensor, history: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        cache, bounds, index = self._cache, self._bounds, layer.layer_idx
+        width, options = layer.conv_kernel_size, convolution_options(layer)
+        bias, numbers = options.pop("bias"), None
+        if bounds is not None:
+            places = torch.arange(valid.numel(), dtype=bounds.dtype, device=bounds.device)
+            numbers = torch.searchsorted(bounds, places, right=True).view(valid.shape)
+        if recording := caches.is_recording(cache, index):
+            # `crop` drops one of these inputs for each column, and padding has none.
+            late = Layout(pad(valid, (1, 0), value=history is not None)).late_padding().any(0)
+            self._croppable = int((~late).flip(0).cumprod(0).sum()) if late.any() else None
+
+        def convolve(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            x = rows if bounds is None else rows.flatten(0, 1)
+            parts = _convolve(options, x, layer.conv1d.weight, bias, None, bounds)
+            q, k, v = (part.view(*rows.shape[:2], *part.shape[-2:]) for part in parts)
+            return q, k, v
+
+        history = None if history is None else history[..., -width:].mT
+        parts, rows = convolve_over_gaps(convolve, mixed, valid, history, numbers)
+        if cache is not None:
+            columns = (rows if recording else rows[:, -width:]).mT
+            caches.advance_conv_state(cache, index, width, mixed.shape[1], columns)
+        return parts
+
     def delta_rule(self, layer: Any, tokens: Tokens) -> Tensor:
+        if self._valid is not None:
+            tokens = with_shut_gates(tokens, self._valid)
         scope, self._recomputing = self._recomputing, None
         with nullcontext() if scope is None else scope:
-            return _rule(self._cache, self._bounds, self._state, layer, tokens)
+            heads = _rule(self._cache, self._bounds, self._state, layer, tokens)
+        if self._croppable is not None:
+            caches.limit_rollback(self._cache, layer.layer_idx, self._croppable)
+        return heads
 
 
 def _convolve(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
+ACTIVATIONS = ("silu", "swish")
 #: q, k, v, and the raw projections of g and beta, each [B, T, heads, ...].
 Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 #: From the layer and its [B, T, D] channels to q, k and v, cut into heads of the key's size.
@@ -19,7 +20,7 @@ DeltaRule = Callable[[Any, Tokens], Tensor]
 
 
 def check_supported(mixer: Any) -> None:
-    if mixer.activation not in ("silu", "swish"):
+    if mixer.activation not in ACTIVATIONS:
         raise ValueError(f"the model's hidden_act is {mixer.activation!r}, expected 'silu'")
     if not 2 <= (width := mixer.conv_kernel_size) <= 4:
         raise ValueError(f"the model's linear_conv_kernel_dim is {width}, expected 2 to 4")

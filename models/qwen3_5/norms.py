@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...ops.gated_norm import gated_norm
 from ...ops.gated_norm.native import ENTRY
 from ...ops.runtime.pytorch.checks import FLOATS
-from ..backends import runs_cpu_kernels, serves
+from ..backends import refusal, runs_cpu_kernels
 from ..patching.derivatives import differentiable_twice, is_plain_tensor, needs_other_derivatives
 from ..patching.modules import has_stock_forward, is_hooked
 from ..patching.stand_in import StandIn
@@ -24,7 +24,7 @@ class FusedNorm(StandIn):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         norm = self.layer
         grouped = vars(norm).get("group_size") is not None
-        if kwargs or len(args) != 1 or grouped or not _can_fuse(args[0], norm.weight, None):
+        if kwargs or len(args) != 1 or grouped or not _can_fuse(self, args[0], norm.weight, None):
             return self.stock(*args, **kwargs)
         return _fused(args[0], norm.weight, None, norm.eps, 1.0)
 
@@ -34,7 +34,7 @@ class FusedPlainNorm(StandIn):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         norm = self.layer
-        if kwargs or len(args) != 1 or not _can_fuse(args[0], norm.weight, None):
+        if kwargs or len(args) != 1 or not _can_fuse(self, args[0], norm.weight, None):
             return self.stock(*args, **kwargs)
         return _fused(args[0], norm.weight, None, norm.variance_epsilon, 0.0)
 
@@ -45,7 +45,7 @@ class FusedGatedNorm(StandIn):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         norm = self.layer
         usual = not kwargs and len(args) == 2 and args[1] is not None and norm.activation == "silu"
-        if not usual or not _can_fuse(args[0], norm.weight, args[1]):
+        if not usual or not _can_fuse(self, args[0], norm.weight, args[1]):
             return self.stock(*args, **kwargs)
         return _fused(args[0], norm.weight, args[1], norm.variance_epsilon, 0.0)
 
@@ -58,7 +58,7 @@ class FusedMlp(StandIn):
         if kwargs or len(args) != 1 or not _is_plain_silu(mlp.act_fn):
             return self.stock(*args, **kwargs)
         gate, up = mlp.gate_proj(args[0]), mlp.up_proj(args[0])
-        if not _can_fuse(up, None, gate):
+        if not _can_fuse(self, up, None, gate):
             return mlp.down_proj(mlp.act_fn(gate) * up)
         product = _fused(up, None, gate)
         # A hook may write to `product.data`, as quantisers do, and that leaves no trace.
@@ -83,7 +83,7 @@ def _fused(
         return gated_norm(x, weight, gate, eps, offset)
 
 
-def _can_fuse(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
+def _can_fuse(stand_in: StandIn, x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
     """Anything unusual is left to the stock code, which also words the error if there is one."""
     tensors = [t for t in (x, weight, gate) if t is not None]
     # The compiler fuses plain torch itself, and with its neighbours.
@@ -95,11 +95,14 @@ def _can_fuse(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
         and x.numel() > 0
         and (weight is None or weight.shape == x.shape[-1:])
         and (gate is None or (gate.shape == x.shape and gate.dtype == x.dtype))
-        and (all(map(runs_cpu_kernels, tensors)) or _is_served(x, weight, gate))
+        and (all(map(runs_cpu_kernels, tensors)) or _is_served(stand_in, x, weight, gate))
     )
 
 
-def _is_served(x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
+def _is_served(stand_in: StandIn, x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
+    if x.is_meta or any(t is not None and t.device != x.device for t in (weight, gate)):
+        return False
     width = 0 if weight is None else len(weight)
-    fits = not x.is_meta and all(t is None or t.device == x.device for t in (weight, gate))
-    return fits and serves(x.device, ENTRY, dtype=x.dtype, normalised_width=width)
+    if reason := refusal(x.device, ENTRY, dtype=x.dtype, normalised_width=width):
+        stand_in.fallbacks.tell(f"prefillkit runs transformers' norms because of {reason}")
+    return not reason

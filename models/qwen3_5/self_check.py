@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from .. import caches
+from ..patching.classes import class_name, stock_class
 from ..patching.stand_in import StandIn
 from ..versions import check_on_untested_release
 from .classes import MIXERS, NORM_STAND_INS, is_decoder, is_mixer
@@ -26,7 +27,7 @@ def check_mixers(model: nn.Module) -> None:
     for mixer in mixers:
         check_supported(mixer)
     config = next((module.config for module in model.modules() if is_decoder(module)), None)
-    for cls in {type(mixer) for mixer in mixers}:
+    for cls in set(map(stock_class, mixers)):
         check_on_untested_release(cls.__name__, partial(_compare_mixer, cls, config))
 
 
@@ -34,7 +35,7 @@ def check_norms(model: nn.Module) -> None:
     """Refuse a new transformers whose norms or MLP have changed."""
     # A grouped norm is not fused, so it cannot speak for its class.
     modules = (module for module in model.modules() if vars(module).get("group_size") is None)
-    for name, module in {type(module).__name__: module for module in modules}.items():
+    for name, module in {class_name(module): module for module in modules}.items():
         if stand_in := NORM_STAND_INS.get(name):
             check_on_untested_release(name, partial(_compare_norm, module, stand_in))
 

@@ -17,15 +17,15 @@ class OnGpu(torch.Tensor):
     is_cuda, is_cpu = True, False
 
 
-def takes(dtype=BF16, size=512):
-    return devices.has_attention_kernel(torch.zeros(1, 2, 4, size, dtype=dtype).as_subclass(OnGpu))
+def takes(dtype=BF16, size=512, layer=None):
+    return devices.has_attention_kernel(layer or torch.nn.Module(), torch.zeros(1, 2, 4, size, dtype=dtype).as_subclass(OnGpu))
 
 
 @pytest.fixture(autouse=True)
 def plugin(gpu):
     with route_cpu_tensors(gpu, as_device=True):
         yield
-    backends._serves.cache_clear()
+    backends._refusal.cache_clear()
     assert not gpu.calls
 
 
@@ -43,8 +43,9 @@ def test_what_the_kernel_takes():
     ],
 )
 def test_what_the_kernel_refuses_runs_in_plain_torch(dtype, size, reason):
-    with pytest.warns(UserWarning, match=f"runs in plain torch on .*{reason}") as warned:
-        assert not takes(dtype, size) and not takes(dtype, size)
+    with pytest.warns(UserWarning, match=f"in plain torch because of .*{reason}") as warned:
+        layer = torch.nn.Module()
+        assert not takes(dtype, size, layer) and not takes(dtype, size, layer)
     assert len(warned) == 1
 
 
@@ -69,5 +70,5 @@ def test_a_missing_plugin_runs_plain_torch(monkeypatch):
 
 
 def test_other_devices_do_not_ask_the_plugin():
-    assert devices.has_attention_kernel(torch.empty(1, 12))
-    assert not devices.has_attention_kernel(torch.empty(1, 512, dtype=BF16, device="meta"))
+    assert devices.has_attention_kernel(None, torch.empty(1, 12))
+    assert not devices.has_attention_kernel(None, torch.empty(1, 512, dtype=BF16, device="meta"))

@@ -52,7 +52,7 @@ def test_a_layer_is_fused_as_far_as_the_plugin_goes(gpu, has_norm):
 )
 def test_what_the_kernels_refuse_runs_the_stock_layer(gpu, options, architecture, reason):
     gpu.chip = replace(H100, architecture=architecture)
-    with pytest.warns(UserWarning, match=f"run transformers' code on .*{reason}"):
+    with pytest.warns(UserWarning, match=f"transformers' gated delta layers because of .*{reason}"):
         stock, patched = outputs(gpu, **options)
     assert (patched - stock).norm() < 0.03 * stock.norm()
     assert operators(gpu) <= {"norm"}

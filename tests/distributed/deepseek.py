@@ -46,6 +46,16 @@ _CONFIG = {
     "initializer_range": 0.15,
     "eos_token_id": None,
 }
+_DYNAMIC = {
+    "rope_type": "dynamic",
+    "factor": 4.0,
+    "rope_theta": 100.0,
+    "partial_rotary_factor": 0.25,
+}
+DYNAMIC_ROPE = {
+    "rope_parameters": {"main": _DYNAMIC, "compress": dict(_DYNAMIC)},
+    "max_position_embeddings": 16,
+}
 
 
 def build(dtype=torch.float32, **overrides):

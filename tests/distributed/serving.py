@@ -49,8 +49,8 @@ REQUESTS = {
     "prefix leaves fewer tokens than ranks": Request(((31,), (2,), (1,), (5,))),
     "chunks": Request(((3,), (17,), (33,), (7,))),
     "ragged": Request(((1, 9, 2),)),
-    "padded prefix": Request(((37, 5, 18), (6, 41, 0), (19, 3, 19)), decode_steps=20),
-    "static cache": Request(((3, 2), (40, 11), (13, 13)), static=True),
+    "padded prefix": Request(((37, 5, 0), (41, 41, 6), (19, 19, 19)), decode_steps=20),
+    "static cache": Request(((3, 0), (40, 11), (13, 13)), static=True),
 }
 
 

@@ -1,16 +1,18 @@
 """Each argument of a prefill is honoured, goes to the stock code, or is refused by name."""
 
 import inspect
+import warnings
 
 import pytest
 import torch
-from transformers.utils import TransformersKwargs
 
+from prefillkit import FallbackError, FallbackWarning, patch
 from prefillkit.distributed import parallelize
-from prefillkit.models.caches import CACHE_KEYWORD
+from prefillkit.models.patching.arguments import unknown_arguments
 from tests.distributed.families import each_family, family
-from tests.distributed.serving import assert_same, only_split, tokens
+from tests.distributed.serving import assert_same, left_padding, only_split, tokens
 from tests.distributed.world import mesh
+from tests.models.generate_options import fast_options
 
 RESTARTING = torch.tensor([[0, 1, 2, 0, 1, 2]])
 JUMPING = torch.tensor([[0, 1, 2, 7, 8, 9]])
@@ -20,19 +22,20 @@ BOUNDS = torch.tensor([0, 3, 6])
 REFUSED = [
     ("position_ids", {"position_ids": RESTARTING}),
     ("position_ids", {"position_ids": RESTARTING, "use_cache": False}),
+    ("position_ids", {"position_ids": JUMPING, "use_cache": False}),
+    ("attention_mask", {"attention_mask": torch.arange(6)[None] // 3 + 1}),
     ("seq_idx", {"seq_idx": torch.arange(6)[None] // 3}),
     ("cu_seq_lens_q", {"cu_seq_lens_q": BOUNDS}),
     ("cu_seq_lens_k", {"cu_seq_lens_k": BOUNDS}),
 ]
 WHOLE = {
-    "position_ids that jump": {"position_ids": JUMPING, "use_cache": False},
     "is_causal=False": {"is_causal": False, "attention_mask": PADDING},
-    "the argument max_length_q": {"max_length_q": 6},
     "the argument of_tomorrow": {"of_tomorrow": 1},
 }
 SPLIT = [
     {"position_ids": JUMPING},
     {"position_ids": RESTARTING, "attention_mask": torch.ones(1, 6), "use_cache": False},
+    {"cu_seq_lens_q": BOUNDS[::2], "max_length_q": 6},
     {"is_causal": True, "seq_idx": None, "of_tomorrow": None},
     {"labels": tokens(1, 6), "num_items_in_batch": 3, "token_type_ids": torch.zeros(1, 6)},
 ]
@@ -43,7 +46,7 @@ def refused(name):
     four_rows = {"position_ids": torch.cat([RESTARTING, torch.arange(6).expand(3, 6)])[:, None]}
     model = family(name).parallel()
     for argument, options in [*REFUSED, ("position_ids", four_rows)]:
-        with pytest.raises(ValueError, match=f"{argument} .* as for packed sequences"):
+        with pytest.raises(ValueError, match=f"does not take packed sequences, .*{argument[:11]}"):
             model(tokens(1, 6), **options)
     with pytest.raises(ValueError, match=r"position_ids has shape \(1, 5\), expected 6"):
         model(tokens(1, 6), position_ids=torch.arange(5)[None])
@@ -59,13 +62,18 @@ def test_refused_arguments(world, name):
 
 
 def as_stock(name):
-    model, stock, ids = family(name).parallel(), family(name).stock(), tokens(1, 6)
+    model, stock, ids = (
+        parallelize(family(name).build(), mesh()),
+        family(name).stock(),
+        tokens(1, 6),
+    )
     for cause, options in WHOLE.items():
         with pytest.warns(UserWarning, match=f"{cause} is not split"):
             assert_same(model(ids, **options).logits, stock(ids, **options).logits)
     with only_split():
         for options in SPLIT:
-            actual, expected = model(ids, **options), stock(ids, **options)
+            plain = {name: value for name, value in options.items() if name[-2:] != "_q"}
+            actual, expected = model(ids, **options), stock(ids, **plain)
             assert_same((actual.logits, actual.loss), (expected.logits, expected.loss))
 
     model, stock = parallelize(family(name).build(), mesh()), family(name).build()
@@ -79,14 +87,65 @@ def test_other_arguments_give_what_the_stock_model_does(world, name):
     world(2).run(as_stock, name)
 
 
-def undeclared(name):
-    parallelism, decoder = family(name).parallel()._parallelism, family(name).stock().model
-    arguments = parallelism.family.arguments
-    known = {*inspect.signature(decoder.forward).parameters, *TransformersKwargs.__annotations__}
-    known = {CACHE_KEYWORD if name == "past_key_values" else name for name in known}
-    return known - {*arguments.honoured, *arguments.inert, *arguments.refused, "kwargs"}
+@each_family
+def test_the_list_covers_the_stock_decoders_arguments(name):
+    known = inspect.signature(family(name).stock().model.forward).parameters
+    assert unknown_arguments(dict.fromkeys(known, 1)) == "kwargs"
+
+
+def with_generates_options(name):
+    model, ids = parallelize(family(name).build(), mesh()), tokens(2, 12, vocabulary=60) + 1
+    with only_split():
+        for options in fast_options(model, rolls_back=False):
+            model.generate(ids, **{"max_new_tokens": 2} | options)
+    with pytest.raises(ValueError, match="ends in padding"):
+        model.generate(ids, attention_mask=left_padding([12, 5]).flip(1), max_new_tokens=1)
 
 
 @each_family
-def test_the_list_covers_the_stock_decoders_arguments(world, name):
-    assert world(2).run(undeclared, name)[0] == {"max_length_q", "max_length_k"}
+def test_generates_options_keep_the_split(world, name):
+    world(2).run(with_generates_options, name)
+
+
+def told_once_or_strictly(name):
+    model, ids = parallelize(family(name).build(), mesh()), tokens(1, 6)
+    with pytest.warns(FallbackWarning) as seen:
+        for _ in range(2):
+            model(ids, of_tomorrow=1)
+    assert len(seen) == 1
+    with pytest.raises(FallbackError, match="is not split"):
+        patch(model, strict=True)(ids, of_tomorrow=1)
+    assert_same(model(ids).logits, family(name).stock()(ids).logits)
+
+
+@each_family
+def test_an_unsplit_prefill_warns_once_or_raises(world, name):
+    world(2).run(told_once_or_strictly, name)
+
+
+def following_settings(name):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    rope = {"rope_parameters": rope, "max_position_embeddings": 16}
+    options = getattr(family(name), "DYNAMIC_ROPE", rope)
+    model, stock, ids = family(name).build(**options), family(name).build(**options), tokens(1, 40)
+    with pytest.warns(FallbackWarning, match="depend on the length is not split"):
+        assert_same(parallelize(model, mesh())(ids).logits, stock(ids).logits)
+
+    # With TP, each attention layer has a copy of the config.
+    models, seen = (parallelize(family(name).build(), mesh(cp=1)), family(name).build()), []
+    for model in models:
+        model.config.sliding_window = 3
+    with only_split():
+        assert_same(*(model(ids).logits for model in models))
+    for model in (parallelize(family(name).build(), mesh()), family(name).build()):
+        model.set_attn_implementation("eager")
+        model.model.layers[1].self_attn.register_forward_hook(lambda *a: seen.append(a[2][1]))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FallbackWarning)
+            model(ids)
+    assert_same(*seen)
+
+
+@each_family
+def test_settings_and_hooks_are_followed(world, name):
+    world(2).run(following_settings, name)

@@ -17,7 +17,11 @@ from torch.distributed.fsdp import (
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 import prefillkit
+from tests.models import tiny
 from tests.models.qwen3_5.tiny import assert_same_gradients, build, gradients, ids, kernel_calls
+from tests.models.tiny import fused_calls
+
+PERIODS = 300, 70
 
 
 def ddp(model):
@@ -69,6 +73,38 @@ def test_two_ranks_get_the_gradients_of_the_whole_batch(world, wrap, patch_first
     for calls, found in world(2).run(two_steps, wrap, patch_first, checkpoints):
         assert calls >= 8
         assert_same_gradients(dict(zip(expected, found, strict=True)), expected)
+
+
+def with_small_units(family, patch_first):
+    """Each unit gets a class of its own. The ranks' rows hold different numbers of sequences."""
+    model, mesh = tiny.build(family).train(), init_device_mesh("cpu", (2,))
+    model = prefillkit.patch(model, strict=True) if patch_first else model
+    for layer in model.model.layers:
+        mixer = getattr(layer, "linear_attn", None) or layer.self_attn
+        for unit in (mixer, layer.mlp, layer.input_layernorm, layer):
+            fully_shard(unit, mesh=mesh)
+    for unit in (model.model, model):
+        fully_shard(unit, mesh=mesh)
+    model = model if patch_first else prefillkit.patch(model, strict=True)
+    positions = torch.arange(300)[None] % PERIODS[dist.get_rank()]
+
+    def step():
+        model(tiny.ids(1, 300), position_ids=positions).logits.logsumexp(2).mean().backward()
+
+    calls = fused_calls(step)
+    trained = ((name, p.grad) for name, p in model.named_parameters() if p.grad is not None)
+    return calls, {name: gradient.full_tensor() for name, gradient in trained}
+
+
+@pytest.mark.parametrize("family", tiny.BOTH)
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_layers_that_are_units_themselves_stay_fused(world, family, patch_first):
+    stock = tiny.build(family).train()
+    rows = torch.cat([tiny.alone(stock, tiny.ids(1, 300), period) for period in PERIODS])
+    expected = gradients(stock, rows.logsumexp(2).mean())
+    for calls, found in world(2).run(with_small_units, family, patch_first):
+        assert calls >= 3
+        assert_same_gradients({name: found[name] for name in expected}, expected)
 
 
 def mixed_fsdp(model):

@@ -127,7 +127,7 @@ def served_by_replica(request, options):
 def test_with_dp_and_tp(world, dp, cp, tp, split, exchange):
     """Replicas get different prompts, and a different number of forwards."""
     options = {"dp": dp, "cp": cp, "split": split, "exchange": exchange}
-    request = Request(((2, 1), (37, 5), (19, 22)), decode_steps=5)
+    request = Request(((2, 0), (37, 5), (22, 22)), decode_steps=5)
     results = world(dp * cp * tp).run(served_by_replica, request, options)
     assert len({own for own, _ in results}) == dp
     for own, result in results:

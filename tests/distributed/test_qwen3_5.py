@@ -12,8 +12,9 @@ from prefillkit.distributed import parallelize
 from prefillkit.distributed.models.qwen3_5 import full_attention
 from prefillkit.models.versions import series
 from tests.distributed.cases import combinations
-from tests.distributed.serving import REQUESTS, assert_same, left_padding, serve, tokens
+from tests.distributed.serving import REQUESTS, assert_same, left_padding, only_split, serve, tokens
 from tests.distributed.world import mesh
+from tests.models.patching.test_padding import in_calls, without_padding
 
 TEXT = {
     "vocab_size": 96,
@@ -87,7 +88,7 @@ def expected(name):
 
 
 def served(name, split):
-    with mock.patch.object(full_attention, "_QUERY_TILE", 13):
+    with mock.patch.object(full_attention, "QUERY_TILE", 13):
         return serve(parallel(split=split), REQUESTS[name], cache_state)
 
 
@@ -110,6 +111,25 @@ def served(name, split):
 def test_logits_caches_and_decode(world, cp, split, name):
     for result in world(cp).run(served, name, split):
         assert_same(result, expected(name))
+
+
+def with_gaps(split, is_patched):
+    model = parallelize(patch(build()) if is_patched else build(), mesh(), split=split)
+    mask = tokens(3, 47, seed=1) % 3 > 0
+    mask[0, 4:28], mask[1, 30:], mask[2, 40] = False, False, False
+    ids, calls = tokens(3, 47), [30, 3, 7, 1, 1, 5]
+    expected = without_padding(stock(), ids, mask)
+    with only_split():
+        assert_same(in_calls(model, ids, mask, calls)[mask], expected)
+    with pytest.warns(UserWarning, match="is not split"):
+        assert_same(model(ids, mask, output_attentions=True).logits[mask], expected)
+
+
+@pytest.mark.parametrize(
+    ("cp", "split", "is_patched"), [(2, "contiguous", True), (4, "zigzag", False)]
+)
+def test_padding_between_tokens_changes_no_state(world, cp, split, is_patched):
+    world(cp).run(with_gaps, split, is_patched)
 
 
 def compare_generation(kind, cp):

@@ -81,7 +81,7 @@ def test_onednn_gets_only_dense_weights(dtype, layout, tokens, onednn_calls):
     # Every sum of these is exact.
     x, weight, bias, grad = (LAYOUTS[layout](torch.randint(-1, 2, s).to(dtype)) for s in shapes)
     layer, results = nn.Linear(24, 20), []
-    linear.reroute_linears(layer, with_gradients=True)
+    linear.reroute_linears(layer)
     for cast in (lambda t: t, torch.Tensor.double):
         layer.weight, layer.bias = nn.Parameter(cast(weight)), nn.Parameter(cast(bias[0]))
         inputs = [cast(x).detach().requires_grad_(), layer.weight, layer.bias]
@@ -97,7 +97,7 @@ def test_onednn_gets_only_dense_weights(dtype, layout, tokens, onednn_calls):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_onednn_sees_few_shapes_and_little_padding(dtype, onednn_calls):
     layer = nn.Linear(24, 20, dtype=dtype)
-    linear.reroute_linears(layer, with_gradients=True)
+    linear.reroute_linears(layer)
     for tokens in range(513, 1025, 7):
         with torch.enable_grad():
             layer(torch.ones(tokens, 24, dtype=dtype, requires_grad=True)).sum().backward()
@@ -146,7 +146,7 @@ def test_other_calls_are_left_to_torch(widened_calls, monkeypatch):
 def test_gradients_are_rounded_once_too(trained, lead, widened_calls):
     layer, results = nn.Linear(24, 20, dtype=torch.bfloat16), []
     exact, x, grad = copy.deepcopy(layer).double(), torch.randn(*lead, 24), torch.randn(*lead, 20)
-    linear.reroute_linears(layer, with_gradients=True)
+    linear.reroute_linears(layer)
     for module in (layer, exact):
         given = {"x": x.bfloat16().to(module.weight.dtype), **dict(module.named_parameters())}
         for name, tensor in given.items():
@@ -161,7 +161,7 @@ def test_gradients_are_rounded_once_too(trained, lead, widened_calls):
 
 def test_second_derivatives_and_compiled_gradients():
     stock, x = nn.Linear(24, 20, dtype=torch.float16), torch.randn(32, 24).half().requires_grad_()
-    linear.reroute_linears(widened := copy.deepcopy(stock), with_gradients=True)
+    linear.reroute_linears(widened := copy.deepcopy(stock))
 
     @torch.enable_grad()
     def slope_of_the_slope(layer):

@@ -12,8 +12,9 @@ from ....models.deepseek_v4 import TINY_SETTINGS
 from ....models.deepseek_v4.attention import skipped_modules
 from ....models.deepseek_v4.chunks import can_cut, chunk_size, run_in_chunks
 from ....models.deepseek_v4.connections import FusedHead, run_layer
+from ....models.deepseek_v4.decoder import COUNTS_PADDING
 from ....models.deepseek_v4.fuse import fuse
-from ....models.deepseek_v4.request import Request
+from ....models.patching.call import Call
 from ....models.patching.modules import can_skip
 from ....models.patching.stand_in import stand_in_of
 from ...replica import Replica
@@ -23,6 +24,7 @@ from .attention import SplitAttention
 
 
 class DeepseekV4(Family):
+    cannot_skip_gaps = COUNTS_PADDING
     tiny_settings = TINY_SETTINGS
     packed_linears = (
         *("q_a_proj", "q_b_proj", "self_attn.kv_proj", "o_a_proj", "o_b_proj"),
@@ -30,19 +32,13 @@ class DeepseekV4(Family):
     )
 
     def run_prefill(
-        self,
-        decoder: Any,
-        given: dict[str, Any],
-        replica: Replica,
-        kept_rows: int,
-        run: Callable[[dict[str, Any]], Any],
+        self, call: Call, replica: Replica, kept_rows: int, run: Callable[[Call], Any]
     ) -> Any:
-        request = Request(decoder.config, given)
-        size = chunk_size(decoder, request.tokens, replica.cp.size())
+        size = chunk_size(call, replica.cp.size())
         # One rank alone may have a hook.
-        if size and replica.holds_on_all("the prompt can be cut", can_cut(decoder, request)):
-            return run_in_chunks(request, size, run, kept_rows)
-        return run(given)
+        if size and replica.holds_on_all("the prompt can be cut", can_cut(call)):
+            return run_in_chunks(call, size, run, kept_rows)
+        return run(call)
 
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
         if set(decoder.config.layer_types) == {"sliding_attention"}:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ....models.deepseek_v4 import selection
-from ....models.deepseek_v4.attention import View, attend
+from ....models.deepseek_v4.attention import Queries, View, attend
 from ....models.deepseek_v4.norms import Rotation
 from ...collectives import all_gather
 from ..family import Prefill
@@ -40,8 +40,10 @@ class SplitAttention:
             counts = (
                 self._writer.counts[:, piece.start : piece.end + 1] if context.streams else None
             )
-            view = View(rows, valid, context.streams, counts)
-            output = attend(attention, hidden, (cos, sin), view, self._choose)
+            view = View(rows, valid, self._writer.window, context.streams, counts)
+            output = attend(
+                attention, Queries(attention, hidden, (cos, sin)), view, (cos, sin), self._choose
+            )
             outputs += [output] if piece.size else []
         # With TP the projection ends in an exchange, for which a rank without rows checks in too.
         first, *others = outputs or [F.pad(output, (0, 0, 0, 1))]
@@ -54,16 +56,16 @@ class SplitAttention:
         latent: Tensor,
         rotation: Rotation,
         keys: Tensor,
-        finished: Tensor,
+        visible: Tensor,
     ) -> Tensor:
         """TP ranks take the queries in turn, since a later one has more keys to score."""
         group = self._prefill.tp
         if group.size() == 1:
-            return selection.choose(indexer, hidden, latent, rotation, keys, finished)
+            return selection.choose(indexer, hidden, latent, rotation, keys, visible)
         own = (slice(None), slice(group.rank(), None, group.size()))
         rotation = rotation[0][own], rotation[1][own]
-        chosen = selection.choose(indexer, hidden[own], latent[own], rotation, keys, finished[own])
+        chosen = selection.choose(indexer, hidden[own], latent[own], rotation, keys, visible[own])
         # The whole replica checks in with the shape, so it must not depend on the piece.
         share = -(-max(piece.size for piece in self._prefill.segments.pieces) // group.size())
         shares = all_gather(F.pad(chosen, (0, 0, 0, share - chosen.shape[1])), group)
-        return torch.stack(shares, dim=2).flatten(1, 2)[:, : finished.shape[1]]
+        return torch.stack(shares, dim=2).flatten(1, 2)[:, : visible.shape[1]]

@@ -40,6 +40,7 @@ class Context:
 class CacheWriter:
     def __init__(self, decoder: Any, prefill: Prefill) -> None:
         self._rotary_emb = decoder.rotary_emb
+        self.window: int = decoder.config.sliding_window
         self._prefill = prefill
         self._segments = prefill.segments
         self._cache = prefill.cache
@@ -79,7 +80,7 @@ class CacheWriter:
 
     def _boundary_window(self, attention: Any, rows: Tensor) -> list[Tensor]:
         # Attention needs one row fewer, but a static cache stores a full window.
-        window = attention.sliding_window
+        window = self.window
         halos = self._segments.halos(rows, window)
         cached = self._append_rows(attention.layer_idx, torch.cat(halos, dim=1)[:, -window:])
         # Earlier halos leave gaps between them, but only beyond the window of any query here.

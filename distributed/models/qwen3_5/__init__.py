@@ -1,17 +1,21 @@
 """Qwen3.5 and Qwen3.5-MoE: gated delta layers, with a full-attention layer among every few."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from ....models.patching.call import Call
+from ....models.patching.layout import Layout
+from ....models.patching.stand_in import Forward, inner_forward
+from ....models.qwen3_5.classes import is_mixer
+from ....models.qwen3_5.decoder import FusedDecoder
 from ....models.qwen3_5.fuse import fuse
+from ....models.qwen3_5.linear_attention import FusedForward
 from ....models.qwen3_5.mixer import check_supported
 from ..comparison import records_past
-from ..family import DECODER_ARGUMENTS, Family, Forwards, Prefill
+from ..family import Family, Forwards, Prefill, replaced_forwards
 from ..tensor_parallel import Sharder
 from .full_attention import SplitFullAttention
 from .linear_attention import SplitLinearAttention
@@ -29,8 +33,6 @@ _TINY_SETTINGS = {
 class Qwen3_5(Family):
     # A gathered input would have every rank run the whole recurrence.
     exchanges = ("boundary",)
-    # A processor gives this for text too.
-    arguments = replace(DECODER_ARGUMENTS, inert=(*DECODER_ARGUMENTS.inert, "mm_token_type_ids"))
     tiny_settings = _TINY_SETTINGS
 
     def decoder(self, model: Any) -> Any:
@@ -47,7 +49,15 @@ class Qwen3_5(Family):
         return not records_past(cache)
 
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
-        return torch.arange(past, valid.shape[1], device=valid.device).expand(len(valid), -1)
+        return Layout(valid).positions()[:, past:]
+
+    def run_padded(self, call: Call, layout: Layout, forward: Forward) -> Any:
+        if not call.has_prepared_mask and not layout.late_padding().any():
+            return forward.stock(**call.given)
+        # The stock layers would let it into their states.
+        mixers = filter(is_mixer, call.decoder.modules())
+        with replaced_forwards({each: FusedForward(each, inner_forward(each)) for each in mixers}):
+            return FusedDecoder(call.decoder, forward.previous)(**call.given)
 
     def bypassed(self, decoder: Any) -> tuple[list[nn.Module], list[nn.Module]]:
         names = ("linear_attn", "self_attn")

@@ -9,11 +9,8 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.bias import causal_lower_right
 from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb, repeat_kv
 
+from ....models.qwen3_5.full_attention import QUERY_TILE
 from ..family import Prefill
-
-# Kernels skip no keys under an explicit mask, so a tile wastes half of its square. The CPU's
-# kernel takes its widest query blocks from 768 rows on.
-_QUERY_TILE = 768
 
 
 class SplitFullAttention:
@@ -49,8 +46,8 @@ class SplitFullAttention:
             keys, values = repeat_kv(keys, group), repeat_kv(values, group)
         tiles = []
         for piece, rows in zip(segments.mine, segments.split(queries), strict=True):
-            for start in range(0, piece.size, _QUERY_TILE):
-                tile = rows[:, start : start + _QUERY_TILE].transpose(1, 2)
+            for start in range(0, piece.size, QUERY_TILE):
+                tile = rows[:, start : start + QUERY_TILE].transpose(1, 2)
                 end = self._prefill.past + piece.start + start + tile.shape[2]
                 heads = F.scaled_dot_product_attention(
                     tile,

@@ -5,9 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from .... import ops
 from ....models import caches
 from ....models.qwen3_5.mixer import Tokens, as_one_row, convolution_options, gate_options, mix
+from ....models.qwen3_5.padding import (
+    Parts,
+    convolve_over_gaps,
+    has_gaps,
+    padding_first,
+    with_shut_gates,
+)
 from ...convolution import cp_causal_conv1d_qkv
 from ...gradients import refuse_gradients
 from ...plan import plan_prefill
@@ -27,12 +36,15 @@ class SplitLinearAttention:
             [segments.length] * batch, [0] * batch, group.size(), group.rank(), segments.plan.split
         )
         valid = segments.plan.shard(prefill.valid[:, prefill.past :], dim=1)
-        self._valid = None if valid.all() else valid[..., None]
+        self._valid, self._all_valid = (
+            None if valid.all() else valid,
+            prefill.valid[:, prefill.past :],
+        )
+        self._has_gaps = has_gaps(self._all_valid, is_preceded=prefill.past > 0, is_followed=True)
 
     def forward(self, mixer: Any, hidden_states: Tensor, **unused: object) -> Tensor:
         hidden = hidden_states[:, : self._segments.rows]
-        # As in the stock layer, padding enters the convolution and the recurrence as zeros.
-        hidden = hidden if self._valid is None else hidden * self._valid
+        hidden = hidden if self._valid is None else hidden * self._valid[..., None]
         rule = partial(self._delta_rule, caches.recurrent_state(self._cache, mixer.layer_idx))
         output: Tensor = mix(mixer, hidden, self._convolve, rule)
         return output if self._segments.rows else torch.zeros_like(hidden_states)
@@ -43,6 +55,10 @@ class SplitLinearAttention:
         if history is None:
             history = mixed.new_zeros(len(mixed), mixer.conv_dim, width)
         refuse_gradients(mixed)
+        if self._has_gaps:
+            parts, last = self._convolve_over_gaps(mixer, mixed, history.mT)
+            caches.advance_conv_state(self._cache, index, width, length, last.mT)
+            return parts
         # In grad mode, ranks would ask each other whether they need gradients.
         with torch.no_grad():
             *outputs, history = cp_causal_conv1d_qkv(
@@ -57,8 +73,34 @@ class SplitLinearAttention:
         q, k, v = (torch.unflatten(part, 0, mixed.shape[:2]) for part in outputs)
         return q, k, v
 
+    def _convolve_over_gaps(
+        self, mixer: Any, mixed: Tensor, history: Tensor
+    ) -> tuple[Parts, Tensor]:
+        """Each piece sends its last tokens, wherever they lie. Also returns the last of all."""
+        segments, width = self._segments, mixer.conv_kernel_size
+        valid = [self._all_valid[:, piece.start : piece.end] for piece in segments.pieces]
+        own = list(zip(segments.mine, segments.split(mixed), strict=True))
+        ends = [padding_first(rows, valid[piece.index])[0][:, -width:] for piece, rows in own]
+        halos = segments.exchange(ends, [min(piece.size, width) for piece in segments.pieces])
+        histories = [history[:, -width:].to(mixed.dtype)]
+        for halo, flags in zip(halos, valid, strict=True):
+            is_token = pad(flags.int().sort(1).values[:, -width:].bool(), (width, 0), value=True)
+            rows, _ = padding_first(torch.cat([histories[-1], halo], 1), is_token)
+            histories.append(rows[:, -width:])
+
+        def convolve(rows: Tensor) -> Parts:
+            return ops.causal_conv1d_qkv(rows, mixer.conv1d.weight, **convolution_options(mixer))
+
+        pieces = (
+            convolve_over_gaps(convolve, rows, valid[piece.index], histories[piece.index])[0]
+            for piece, rows in own
+        )
+        q, k, v = (torch.cat(parts, 1) for parts in zip(*pieces, strict=True))
+        return (q, k, v), histories[-1]
+
     def _delta_rule(self, state: Tensor | None, mixer: Any, tokens: Tokens) -> Tensor:
         refuse_gradients(*tokens)
+        tokens = tokens if self._valid is None else with_shut_gates(tokens, self._valid)
         cache, index = self._cache, mixer.layer_idx
         in_place = caches.is_stock_cache(cache, index)
         if state is None:

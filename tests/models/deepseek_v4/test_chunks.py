@@ -7,9 +7,10 @@ from transformers import DynamicCache
 import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
 from prefillkit import patch
 from prefillkit.models.deepseek_v4 import chunks
-from tests.distributed.deepseek import SLIDING, VOCABULARY, build, cache_state, stock
+from tests.distributed.deepseek import DYNAMIC_ROPE, SLIDING, VOCABULARY, build, cache_state, stock
 from tests.distributed.serving import REQUESTS, assert_same, left_padding, serve, tokens
 from tests.models.deepseek_v4.test_layers import patched, sparse_calls
+from tests.models.qwen3_5.tiny import assert_same_gradients, gradients
 
 IDS = tokens(2, 21)
 
@@ -83,6 +84,18 @@ def test_an_adapter_and_transformers_idle_hooks_do_not_stop_it():
     with sparse_calls() as calls:
         assert_same(model(IDS).logits, whole)
     assert len(calls) == 9
+
+
+def test_a_rope_that_follows_the_length_sees_the_whole_prompt():
+    assert_same(patch(build(**DYNAMIC_ROPE))(IDS).logits, build(**DYNAMIC_ROPE)(IDS).logits)
+
+
+def test_gradients_flow_through_the_chunks():
+    model, reference = patch(build()).requires_grad_(), build().requires_grad_()
+    with sparse_calls() as calls:
+        losses = [gradients(each, each(IDS, labels=IDS).loss) for each in (model, reference)]
+    assert len(calls) == 9
+    assert_same_gradients(*losses)
 
 
 def test_a_cache_without_a_config():

@@ -11,11 +11,12 @@ import torch
 from transformers import DynamicCache
 
 import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
-from prefillkit import ops, patch, unpatch
+from prefillkit import FallbackWarning, ops, patch, unpatch
 from prefillkit.distributed import generate_speculative
 from prefillkit.models import versions
 from prefillkit.models.deepseek_v4 import selection
 from tests.distributed.deepseek import (
+    DYNAMIC_ROPE,
     SLIDING,
     SPARSE,
     build,
@@ -28,6 +29,7 @@ from tests.distributed.deepseek import (
 from tests.distributed.serving import REQUESTS, Request, assert_same, left_padding, serve, tokens
 
 IDS = tokens(2, 21)
+pytestmark = pytest.mark.filterwarnings("ignore::prefillkit.FallbackWarning")
 
 
 @functools.cache
@@ -83,7 +85,6 @@ _SPARSE = {
 _STOCK = {
     "attentions": {"output_attentions": True},
     "not causal": {"is_causal": False, "attention_mask": left_padding([21, 6])},
-    "packed": {"position_ids": torch.arange(21)[None] % 12, "use_cache": False},
 }
 
 
@@ -102,7 +103,7 @@ def test_a_4d_mask_and_an_unknown_argument_run_the_stock_code():
         torch.randn(2, 1, 21, 21),
     )
     assert_same(patch(build(**options))(IDS, mask).logits, build(**options)(IDS, mask).logits)
-    with sparse_calls() as calls, pytest.warns(UserWarning, match="does not know novelty"):
+    with sparse_calls() as calls, pytest.warns(FallbackWarning, match="argument novelty"):
         patched()(IDS, novelty=1)
     assert not calls
 
@@ -152,6 +153,31 @@ def test_a_change_to_a_fused_module_takes_effect(where, how):
             module.forward = lambda x, forward=module.forward: changed(forward(x))
     assert_same(*(model(IDS).logits for model in models))
     assert (models[0](IDS).logits - stock()(IDS).logits).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("window", [3, 16])
+def test_a_window_that_is_set_in_the_config(window):
+    models = patch(build(), strict=True), build()
+    for model in models:
+        model.config.sliding_window = window
+    assert_same(*(serve(model, REQUESTS["chunks"], cache_state) for model in models))
+    assert (models[0](IDS).logits - stock()(IDS).logits).abs().max() > 0.01
+
+
+def test_a_rope_that_follows_the_length():
+    models = patch(build(**DYNAMIC_ROPE), strict=True), build(**DYNAMIC_ROPE)
+    assert_same(*(serve(m, Request(((20,),), decode_steps=30), cache_state) for m in models))
+
+
+def test_a_hook_on_attention_gets_its_weights():
+    seen = []
+    for model in (patch(build()), build()):
+        model.model.layers[1].self_attn.register_forward_hook(lambda *a: seen.append(a[2][1]))
+        with sparse_calls() as calls:
+            model(IDS)
+        seen.append(len(calls))
+    assert_same(seen[0], seen[2])
+    assert seen[1] == 2
 
 
 def test_a_hook_may_return_what_broadcasts():

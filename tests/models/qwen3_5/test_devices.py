@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from prefillkit.models.qwen3_5 import linear_attention
+from prefillkit import FallbackWarning
 from prefillkit.ops.gated_delta.native import CHUNK
 from prefillkit.ops.runtime.library import selection
 from prefillkit.ops.runtime.library.cpu import CpuBackend
@@ -54,11 +54,11 @@ def test_only_what_the_backend_refuses_runs_the_stock_code(refused):
         warnings.simplefilter("always")
         torch.testing.assert_close(session(patched), session(stock), **CLOSE)
     assert backend.ran == {*MIXER, NORM} - (MIXER if refused in MIXER else {refused})
-    reasons = [str(each.message) for each in seen if "transformers' code" in str(each.message)]
-    assert ["lacks the operator" in reason for reason in reasons] == [True] * (refused in MIXER)
+    reasons = [str(each.message) for each in seen if each.category is FallbackWarning]
+    assert ["lacks the operator" in reason for reason in reasons] == [True] * bool(refused)
 
 
-@pytest.mark.filterwarnings("ignore:the gated delta layers")
+@pytest.mark.filterwarnings("ignore::prefillkit.FallbackWarning")
 def test_the_dtype_that_counts_is_autocasts(refuses_fp32):
     stock, patched = pair()
     with routed() as backend:
@@ -69,17 +69,15 @@ def test_the_dtype_that_counts_is_autocasts(refuses_fp32):
     assert backend.ran >= MIXER
 
 
-@pytest.mark.filterwarnings("ignore:the gated delta layers")
-def test_packed_sequences_are_refused_and_never_run_together(refuses_fp32):
-    with routed(), pytest.raises(ValueError, match="limits of this device's kernels"):
-        pair()[1](ids(1, 9), cu_seq_lens_q=torch.tensor([0, 4, 9]))
-
-
-def test_they_are_refused_on_a_device_where_the_stock_layer_would_ignore_them(monkeypatch):
-    monkeypatch.setattr(linear_attention, "_STOCK_CHECKS_PACKING", False)
-    layer = pair()[1].model.layers[0].linear_attn.to("meta")
-    with pytest.raises(ValueError, match="because of novel, and here it cannot keep"):
-        layer(torch.empty(1, 9, 64, device="meta"), cu_seq_lens_q=torch.tensor([0, 4, 9]), novel=1)
+@pytest.mark.filterwarnings("ignore::prefillkit.FallbackWarning")
+def test_packed_sequences_never_run_together_on_the_stock_layer(refuses_fp32):
+    stock, patched = pair()
+    with routed():
+        actual = logits(patched, ids(1, 9), cu_seq_lens_q=torch.tensor([0, 4, 9]))
+        with pytest.raises(ValueError, match="here it cannot keep"):
+            patched.model.layers[0].linear_attn(torch.ones(1, 9, 64), seq_idx=ids(1, 9))
+    expected = torch.cat([logits(stock, x) for x in ids(1, 9).split([4, 5], 1)], 1)
+    torch.testing.assert_close(actual, expected, **CLOSE)
 
 
 def test_a_missing_plugin_is_named(monkeypatch):
@@ -93,7 +91,7 @@ def test_a_missing_plugin_is_named(monkeypatch):
 
 
 @pytest.mark.nightly
-@pytest.mark.filterwarnings("ignore:the gated delta layers")
+@pytest.mark.filterwarnings("ignore::prefillkit.FallbackWarning")
 @pytest.mark.parametrize("refuses", [False, True])
 def test_the_compiler_gets_the_backends_answer(refuses):
     stock, patched = (model.model.layers[0].linear_attn for model in pair())

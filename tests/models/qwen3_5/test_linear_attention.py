@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from prefillkit.models.patching.arguments import Arguments
-from prefillkit.models.qwen3_5.linear_attention import ARGUMENTS
+from prefillkit import FallbackWarning
+from prefillkit.models.patching.arguments import INERT, unknown_arguments
 from tests.models.qwen3_5.tiny import (
     CLOSE,
     FAMILIES,
@@ -194,10 +194,10 @@ def test_a_cache_that_records_without_states_to_keep():
 
 def test_every_keyword_that_transformers_declares_is_listed():
     declared = dict.fromkeys(transformers.utils.TransformersKwargs.__annotations__, 1)
-    assert ARGUMENTS.for_stock(declared) == []
+    assert not unknown_arguments(declared)
 
 
-@pytest.mark.parametrize("name", ARGUMENTS.inert)
+@pytest.mark.parametrize("name", INERT)
 def test_the_stock_layer_ignores_what_is_listed_as_inert(name):
     layer, hidden = build().model.layers[0].linear_attn, torch.randn(1, 5, 64)
     assert torch.equal(layer(hidden, **{name: object()}), layer(hidden))
@@ -206,19 +206,12 @@ def test_the_stock_layer_ignores_what_is_listed_as_inert(name):
 def test_an_unknown_argument_goes_to_the_stock_layer():
     stock, patched = (model.model.layers[0].linear_attn for model in pair())
     hidden, results = torch.randn(1, 9, 64), []
-    with pytest.warns(UserWarning, match="does not know chunk_size"):
+    with pytest.warns(FallbackWarning, match="unknown argument chunk_size"):
         assert kernel_calls(lambda: results.append(patched(hidden, chunk_size=4))) == 0
     torch.testing.assert_close(results[0], stock(hidden, chunk_size=4))
     assert kernel_calls(lambda: patched(hidden, chunk_size=None)) == 2
     with pytest.raises(TypeError, match="multiple values"):
         patched(hidden, hidden_states=hidden)
-
-
-def test_an_argument_can_be_refused_by_name():
-    arguments = Arguments(honoured=("a",), refused={"b": "it needs a GPU"})
-    assert arguments.for_stock({"a": 1, "b": None, "c": 0}) == ["c"]
-    with pytest.raises(ValueError, match="b is not supported: it needs a GPU"):
-        arguments.for_stock({"b": 0})
 
 
 def test_a_cache_that_stores_states_its_own_way_is_not_bypassed():

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import warnings
 import weakref
 from collections import Counter
 from functools import partial
@@ -205,23 +204,13 @@ def test_a_packed_batch_with_either_kind_of_checkpointing(reentrant):
     if reentrant is not None:
         patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     sequences = ids(1, sum(LENGTHS)).split(LENGTHS, 1)
-    collate = transformers.DataCollatorWithFlattening(return_seq_idx=True)
+    collate = transformers.DataCollatorWithFlattening()
     batch = collate([{"input_ids": x[0].tolist()} for x in sequences])
     total = sum(stock(x, labels=x).loss * (x.numel() - 1) for x in sequences)
     expected = gradients(stock, total / (sum(LENGTHS) - len(LENGTHS)))
     # Repeated calls are recorded, and then replayed.
     for _ in range(3):
         assert_same_gradients(gradients(patched, patched(**batch).loss), expected)
-
-
-def test_training_on_a_batch_that_only_its_positions_mark_as_packed_warns():
-    model = prefillkit.patch(build()).train()
-    collate = transformers.DataCollatorWithFlattening()
-    with pytest.warns(UserWarning, match="return_seq_idx=True"):
-        model(**collate([{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}]))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        model(**collate([{"input_ids": [1, 2, 3]}]))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

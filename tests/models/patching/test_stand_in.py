@@ -20,6 +20,7 @@ from torch import nn
 
 import prefillkit
 from prefillkit.models import linear
+from tests.models import tiny
 from tests.models.qwen3_5.tiny import (
     CLOSE,
     LAYOUTS,
@@ -41,7 +42,7 @@ KINDS = [
     "model.norm",
     "lm_head",
 ]
-pytestmark = pytest.mark.filterwarnings("ignore:prefillkit left unfused")
+pytestmark = pytest.mark.filterwarnings("ignore::prefillkit.FallbackWarning")
 
 
 def halved(output):
@@ -94,9 +95,12 @@ def test_a_layer_left_unfused_is_named():
 
 def test_a_forward_still_looks_like_a_method():
     stock, patched = pair()
-    for name in KINDS:
+    for name in [*KINDS, "model", ""]:
         theirs, ours = (model.get_submodule(name) for model in (stock, patched))
         assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+        assert inspect.signature(ours.forward.__func__) == inspect.signature(
+            theirs.forward.__func__
+        )
         assert (ours.forward.__name__, ours.forward.__self__) == ("forward", ours)
 
 
@@ -205,27 +209,22 @@ def test_a_copy_is_patched_and_independent(duplicate):
     for parameter in model.parameters():
         parameter.zero_()
     assert_runs(prefillkit.unpatch(first), expected, 0)
-    assert not first.model._forward_pre_hooks
     assert_runs(second, expected)
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "kind"),
-    [
-        ("_qwen_layer", "FusedForward", KINDS[0]),
-        ("_norms", "FusedGatedNorm", KINDS[1]),
-        ("_norms", "FusedMlp", KINDS[2]),
-        ("_norms", "FusedNorm", KINDS[4]),
-        ("_linear", "Fp32Linear", KINDS[5]),
-    ],
-)
-def test_the_names_in_older_pickles(module, name, kind):
-    model = build()
-    expected, layer = logits(model, ids(1, 20)), model.get_submodule(kind)
-    layer.forward = pickle.loads(f"cprefillkit.{module}\n{name}\n)\x81.".encode("latin-1"))
-    layer.forward.__setstate__({"layer": layer, "previous": None})
-    assert_runs(model, expected, 2 if name == "FusedForward" else 0)
-    assert "forward" not in vars(prefillkit.unpatch(layer))
+@pytest.mark.parametrize("family", tiny.BOTH)
+def test_a_pickle_names_nothing_private_and_stays_strict(family):
+    names = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    model = Reader(io.BytesIO(pickle.dumps(tiny.patched(family)))).load()
+    assert {name for name in names if "prefillkit" in name} == {"prefillkit.restore_forward"}
+    with pytest.raises(prefillkit.FallbackError):
+        model(ids(1, 5), novelty=1)
 
 
 def test_threads_can_share_a_model(monkeypatch):

@@ -1,0 +1,54 @@
+"""The stand-in of a DeepseekV4Model."""
+
+from typing import Any
+
+import torch
+
+from ..patching.arguments import unknown_arguments
+from ..patching.call import Call
+from ..patching.decoder import DecoderStandIn
+from ..patching.layout import Layout
+from .chunks import can_cut, chunk_size, run_in_chunks
+from .layers import reason_for_stock
+from .masks import obstacle_to_sparse, packed_masks, sparse_masks
+
+#: Its cache keeps the last columns, tokens or not.
+COUNTS_PADDING = "DeepSeek-V4's sliding window"
+
+
+class SparseDecoder(DecoderStandIn):
+    slower = "attention"
+
+    def cannot_pack(self, call: Call, layout: Layout) -> str | None:
+        reasons = (reason_for_stock(layer.self_attn) for layer in self.layer.layers)
+        return obstacle_to_sparse(call) or next(filter(None, reasons), None)
+
+    def cannot_skip_gaps(self, call: Call, layout: Layout) -> str:
+        return COUNTS_PADDING
+
+    def run_batch(self, call: Call, layout: Layout) -> Any:
+        if isinstance(call.mask, torch.Tensor) and call.mask.ndim == 2:
+            call = call.changed(attention_mask=call.mask != 0)
+        if layout.starts is not None:
+            offsets = layout.offsets()
+            positions = offsets if call.positions is None else call.positions
+            masks = packed_masks(call, layout.valid, offsets)
+            return self.stock(**call.changed(attention_mask=masks, position_ids=positions).given)
+        # A split prefill has forwards of its own in the layers, and they need no masks.
+        if isinstance(call.mask, dict) and all(each is None for each in call.mask.values()):
+            return self.stock(**call.given)
+        if reason := _reason_for_stock(call):
+            self.fall_back(reason)
+            return self.stock(**call.given)
+        if (size := chunk_size(call)) and can_cut(call):
+            return run_in_chunks(call, size, self._run_sparse)
+        return self._run_sparse(call)
+
+    def _run_sparse(self, call: Call) -> Any:
+        return self.stock(**call.given | {"attention_mask": sparse_masks(call)})
+
+
+def _reason_for_stock(call: Call) -> str | None:
+    if unknown := unknown_arguments(call.given):
+        return f"the unknown argument {unknown}"
+    return "torch.compile" if torch.compiler.is_compiling() else obstacle_to_sparse(call)

@@ -1,0 +1,64 @@
+"""A decoder on one sequence at a time, for what its layers cannot keep apart themselves."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .call import Call
+from .layout import Layout
+from .markers import MARKERS
+
+#: The arguments that have a value for each token -> the dimension of their batch.
+_PER_TOKEN = {"input_ids": 0, "inputs_embeds": 0, "ple_input_ids": 0, "position_ids": -2}
+
+
+def run_one_by_one(call: Call, layout: Layout, run: Callable[..., Any]) -> Any:
+    """The outputs are laid out as the batch is, with zeros for padding. There is no cache."""
+    (batch, length), device = call.tokens.shape[:2], call.tokens.device
+    rows = range(0, batch * length + 1, length)
+    bounds = rows if layout.starts is None else layout.bounds().tolist()
+    places = [torch.arange(start, end, device=device) for start, end in pairwise(bounds)]
+    if layout.valid is not None:
+        places = [each[layout.valid.flatten()[each]] for each in places]
+    places = [each for each in places if len(each)]
+
+    plain = call.changed(*MARKERS, use_cache=False, return_dict=True).given
+    results = [run(**plain | _own_arguments(call, each)) for each in places]
+    order = torch.cat(places)
+
+    def merged(parts: list[Any]) -> Any:
+        if isinstance(parts[0], tuple):
+            return tuple(merged(list(each)) for each in zip(*parts, strict=True))
+        if parts[0] is None:
+            return None
+        # Router logits come without the batch's dimension.
+        is_flat = parts[0].ndim == 2
+        tokens = torch.cat(parts) if is_flat else torch.cat(parts, 1)[0]
+        whole = tokens.new_zeros(batch * length, *tokens.shape[1:])
+        whole = whole.index_copy(0, order.to(tokens.device), tokens)
+        return whole if is_flat else whole.unflatten(0, (batch, length))
+
+    fields = {name: merged([each[name] for each in results]) for name in results[0]}
+    outputs = type(results[0])(**fields)
+    return outputs if call.option("return_dict") else outputs.to_tuple()
+
+
+def _own_arguments(call: Call, places: Tensor) -> dict[str, Any]:
+    batch, length = call.tokens.shape[:2]
+    row, columns = int(places[0]) // length, places % length
+
+    def own_row(tensor: Tensor, dim: int) -> Tensor:
+        return tensor.narrow(dim, row if tensor.shape[dim] == batch else 0, 1)
+
+    own = {
+        name: own_row(value, dim).index_select(dim + 1, columns.to(value.device))
+        for name, dim in _PER_TOKEN.items()
+        if (value := call.given.get(name)) is not None
+    }
+    if isinstance(mask := call.mask, Tensor) and mask.ndim == 4:
+        return own | {"attention_mask": own_row(mask, 0)[:, :, columns][..., columns]}
+    # With a mask, a jump in the positions starts no sequence.
+    return own | {"attention_mask": torch.ones_like(columns, dtype=torch.bool)[None]}

@@ -1,0 +1,121 @@
+"""The stand-in of a model around a decoder, for the little that it does with sequences itself."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.masking_utils import create_masks_for_generate
+
+from .call import Call, by_name, cache_in, positional_names
+from .classes import class_name
+from .fallbacks import Fallbacks
+from .layout import Layout
+from .markers import read_layout
+from .modules import is_stock
+from .stand_in import StandIn, is_in_place, stand_in_of
+from .tracing import refuse_where
+
+_GRIDS = ("image_grid_thw", "video_grid_thw")
+
+
+class OuterModel(StandIn):
+    """A model with a head, or one that puts images among the tokens."""
+
+    methods = (
+        *StandIn.methods,
+        ("create_masks_for_generate", "masks_for_generate"),
+        ("_prepare_position_ids_for_generation", "positions_for_generate"),
+    )
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        decoder = self.layer.get_decoder()
+        call = Call(decoder, kwargs)
+        is_unpatched = stand_in_of(decoder) is None
+        has_images = any(kwargs.get(name) is not None for name in _GRIDS)
+        if not (is_unpatched or has_images or call.option("output_router_logits")):
+            return self.stock(*args, **kwargs)
+        given = by_name(positional_names(self.layer), args, kwargs)
+        if given is None or (layout := read_layout(call := Call(decoder, given))).starts is None:
+            return self.stock(*args, **kwargs)
+        if is_unpatched:
+            message = "packed sequences came to a decoder with another library's forward"
+            refuse_where(layout.later_starts(), message)
+            return self.stock(*args, **kwargs)
+
+        if isinstance(call.mask, Tensor) and call.mask.ndim == 2:
+            # The routers' loss would weigh each token by its number in the mask.
+            given["attention_mask"] = call.mask != 0
+        if given.get("seq_idx") is None:
+            given["seq_idx"] = layout.numbers()
+        has_grids = call.positions is not None and call.positions.ndim == 3
+        if has_images and not has_grids and hasattr(self.layer, "get_rope_index"):
+            given["position_ids"] = _grid_positions(self.layer, given, layout)
+        return self.stock(**given)
+
+    def masks_for_generate(self, **inputs: Any) -> Any:
+        """For a static cache, `generate` would hide the padding in masks of every query and key."""
+        mask, model = inputs["attention_mask"], self.layer
+        is_step = inputs["inputs_embeds"].shape[1] == 1
+        is_compiled = "_compiled_call" in vars(model) or model._compiled_call_impl is not None
+        may_be_compiled = is_compiled or not is_in_place(model)
+        # A compiled step wants masks that do not grow.
+        if is_step and may_be_compiled and (mask is None or mask[:, -1].all()):
+            return create_masks_for_generate(**inputs)
+        return mask
+
+    def positions_for_generate(self, inputs: Tensor, keywords: dict[str, Any]) -> Any:
+        refuse_right_padding(keywords)
+        return type(self.layer)._prepare_position_ids_for_generation(self.layer, inputs, keywords)
+
+
+def install_around(model: nn.Module, is_decoder: Callable[[nn.Module], bool]) -> None:
+    for module in model.modules():
+        is_outer = isinstance(module, PreTrainedModel) and not is_decoder(module)
+        if is_outer and is_decoder(module.get_decoder()):
+            OuterModel.install(module)
+
+
+def tell_of_foreign(
+    model: nn.Module, matters: Callable[[nn.Module], bool], fallbacks: Fallbacks
+) -> None:
+    modules = model.named_modules()
+    if kept := [name or class_name(m) for name, m in modules if matters(m) and not is_stock(m)]:
+        names = ", ".join(kept)
+        fallbacks.tell(f"prefillkit left unfused what has another library's forward: {names}")
+
+
+def refuse_right_padding(keywords: dict[str, Any]) -> None:
+    """`generate` would go on from the logits and the position of a row's last column."""
+    mask = keywords.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return
+    # An assistant is given no mask, so it takes an accepted pad token for padding.
+    if len(mask) > 1 or cache_in(keywords) is None:
+        refuse_where(
+            (mask[:, -1:] == 0) & mask.any(1, keepdim=True),
+            "attention_mask ends in padding, which generate would continue; "
+            "expected left padding, as a tokenizer gives with padding_side='left'",
+        )
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _grid_positions(model: Any, given: dict[str, Any], layout: Layout) -> Tensor:
+    """[4, B, T]: the plain positions, and the three that each sequence has alone."""
+    kinds = given.get("mm_token_type_ids")
+    if kinds is None:
+        raise ValueError("packed sequences with images came without mm_token_type_ids")
+    # They go in one row, each after a token of text, from whose position it then counts.
+    numbers = layout.numbers().flatten().long()
+    columns = torch.arange(len(numbers), device=numbers.device) + numbers + 1
+    row = kinds.new_zeros(1, int(columns[-1]) + 1).long()
+    mask = torch.ones_like(row)
+    row[0, columns] = kinds.flatten().long()
+    if layout.valid is not None:
+        mask[0, columns] = layout.valid.flatten().long()
+    grids = {name: given.get(name) for name in _GRIDS}
+    found = model.get_rope_index(row, mm_token_type_ids=row, attention_mask=mask, **grids)[0][:, 0]
+    origins = found[:, columns - layout.offsets().flatten() - 1] + 1
+    rotation = (found[:, columns] - origins).clamp_min(0).view(3, *kinds.shape)
+    return torch.cat([layout.positions()[None], rotation])

@@ -1,0 +1,124 @@
+"""Making every layer of a decoder see the same sequences and the same padding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.masking_utils import create_masks_for_generate
+
+from ..patching.call import Call
+from ..patching.decoder import DecoderStandIn
+from ..patching.layout import Layout
+from ..patching.modules import is_stock
+from ..patching.prepared_masks import refuse_branches
+from ..patching.stand_in import lost_stand_in, restore_stand_in, stand_in_of
+from ..patching.tracing import may_hold
+from .classes import is_mixer
+from .full_attention import attention_masks
+from .linear_attention import reason_for_stock, stock_heeds_packing
+
+_LINEAR = "linear_attention"
+
+
+class FusedDecoder(DecoderStandIn):
+    slower = "decoder"
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            _recover_from_kernelize(self.layer)
+        return super().run(*args, **kwargs)
+
+    def cannot_pack(self, call: Call, layout: Layout) -> str | None:
+        if getattr(call.config, "ple_layer_ids", None):
+            return "ple_layer_ids"
+        if _has_indexer(call) and len(call.tokens) > 1:
+            return "an indexer, in several rows"
+        if layout.valid is not None and not _takes_our_masks(call):
+            # These tell sequences apart by bounds or by positions, and then read no mask.
+            has_bounds = _has_indexer(call) or "flash" in call.attention
+            if not has_bounds or may_hold(layout.gap_ends()):
+                return "padding, in this kind of attention"
+        return None if stock_heeds_packing(self.layer.device) else self._unfused(call)
+
+    def cannot_skip_gaps(self, call: Call, layout: Layout) -> str | None:
+        if getattr(call.config, "ple_layer_ids", None):
+            return "the n-grams of ple_layer_ids"
+        if "sliding_attention" in call.config.layer_types:
+            return "a sliding window"
+        # Asking each layer would slow a decode step, and its prefill has been asked about.
+        has_gap = call.tokens.shape[1] > 1 or may_hold(~layout.valid[:, -2:])  # type: ignore[index]
+        return self._unfused(call) if has_gap else None
+
+    def run_batch(self, call: Call, layout: Layout) -> Any:
+        changes: dict[str, Any] = {}
+        length, valid = call.tokens.shape[1], layout.valid
+        if layout.starts is not None:
+            changes = _packing_keywords(call, layout)
+        elif call.positions is None and valid is not None and not call.has_prepared_mask:
+            changes["position_ids"] = layout.positions()[:, -length:]
+        return self.stock(**call.given | changes | {"attention_mask": _masks(call, layout)})
+
+    def _unfused(self, call: Call) -> str | None:
+        """Why a gated delta layer is going to run other code than ours, if one is."""
+        for mixer in filter(is_mixer, self.layer.layers.modules()):
+            stand_in = stand_in_of(mixer)
+            # A model that is not patched gets here with our forward lent to its layers.
+            if not (stand_in.is_active() if stand_in else is_stock(mixer)):
+                return "another library's gated delta layer"
+            # The layer's input is like this weight.
+            if reason := reason_for_stock(mixer, mixer.conv1d.weight, call.cache):
+                return f"transformers' gated delta layer, which runs because of {reason}"
+        return None
+
+
+def _has_indexer(call: Call) -> bool:
+    return hasattr(call.config, "indexer_n_heads")
+
+
+def _takes_our_masks(call: Call) -> bool:
+    is_causal = call.option("is_causal", True)
+    return call.attention in ("sdpa", "eager") and not _has_indexer(call) and is_causal
+
+
+def _packing_keywords(call: Call, layout: Layout) -> dict[str, Any]:
+    """Linear attention, flash attention and Qwen4's read the bounds; the rest, the positions."""
+    bounds, length, positions = layout.bounds(), call.tokens.shape[1], call.positions
+    if positions is None:
+        positions = layout.positions()
+    elif positions.ndim == 3 and len(positions) != 4:
+        rotation = positions.expand(3, len(call.tokens), -1)
+        positions = torch.cat([layout.positions()[None].to(rotation), rotation])
+    return {
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds),
+        **dict.fromkeys(("max_length_q", "max_length_k"), length),
+        **{"seq_idx": layout.numbers(), "position_ids": positions},
+    }
+
+
+def _masks(call: Call, layout: Layout) -> Any:
+    """What the stock decoder gets as its `attention_mask`."""
+    mask, valid, length = call.mask, layout.valid, call.tokens.shape[1]
+    linear = {_LINEAR: None if valid is None else valid[:, -length:]}
+    if call.has_prepared_mask:
+        if not isinstance(mask, Tensor) or mask.ndim != 4 or _has_indexer(call):
+            return mask
+        refuse_branches(call)
+        return dict.fromkeys(call.config.layer_types, mask) | linear
+    if _takes_our_masks(call) and (masks := attention_masks(call, layout)) is not None:
+        return masks | linear
+    if layout.starts is not None or mask is None:
+        return None
+    if length == 1 and valid is not None and may_hold(~valid[:, -1]):
+        # transformers takes it that a single token is no padding.
+        like = torch.empty(len(valid), 1, 0, dtype=call.decoder.dtype, device=valid.device)
+        return create_masks_for_generate(call.config, like, valid, call.cache) | linear
+    return mask != 0 if valid is None else valid
+
+
+def _recover_from_kernelize(decoder: nn.Module) -> None:
+    # It treats all gated delta layers alike, so the first one tells.
+    layers = decoder.get_submodule("layers").children()
+    sample = next((each for each in layers if any(map(is_mixer, each.modules()))), decoder)
+    if any(map(lost_stand_in, sample.modules())):
+        for module in decoder.modules():
+            restore_stand_in(module)
