@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..ops.runtime.torch_private import own_modules, own_parameters
 from .quantized import Format, PackedLinear, Shape
 
 #: DeepSeek's names for an expert's gate, up and down projections.
@@ -36,7 +37,7 @@ class WholeExperts(nn.Module):
     def keep(self, numbers: range) -> None:
         for number in range(self.num_experts):
             if number not in numbers:
-                self._modules.pop(str(number), None)
+                own_modules(self).pop(str(number), None)
 
     def forward(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         output: Tensor = self.weighted_sum(hidden, choices, weights)
@@ -45,10 +46,12 @@ class WholeExperts(nn.Module):
     # Which experts run depends on the data.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def weighted_sum(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        return routed_sum(hidden, choices, weights, self._run, lambda n: str(n) in self._modules)
+        return routed_sum(
+            hidden, choices, weights, self._run, lambda n: str(n) in own_modules(self)
+        )
 
     def _run(self, number: int, rows: Tensor) -> Any:
-        expert: Any = self._modules[str(number)]
+        expert: Any = own_modules(self)[str(number)]
         gate, up = expert.w1(rows), expert.w3(rows)
         if self.limit is not None:
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
@@ -79,7 +82,7 @@ def routed_sum(
 def stacked_experts(model: nn.Module) -> dict[str, Any]:
     """transformers' own modules of experts, by name."""
     modules = model.named_modules()
-    return {name: module for name, module in modules if "gate_up_proj" in module._parameters}
+    return {name: module for name, module in modules if "gate_up_proj" in own_parameters(module)}
 
 
 def is_packed(stacked: Any, format_of: Callable[[str], Format | None]) -> bool:

@@ -21,6 +21,7 @@ from torch.nn.functional import linear, pad
 
 from ..ops.runtime.pytorch import gradients
 from ..ops.runtime.pytorch.registration import register
+from ..ops.runtime.torch_private import has_avx512, has_avx512_bf16, onednn_has, onednn_linear
 from ..ops.widening_linear import widening_linear
 from .patching.classes import stock_class
 from .patching.derivatives import is_plain_tensor, needs_other_derivatives
@@ -48,21 +49,13 @@ def _bf16_is_emulated() -> bool:
     """oneDNN claims bf16 on all of AVX-512: on Skylake to Ice Lake too, or when held to them."""
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
     held = limit.upper() in ("AVX512_CORE", "AVX512_CORE_VNNI")
-    return torch.cpu._is_avx512_supported() and (held or not torch.cpu._is_avx512_bf16_supported())
+    return has_avx512() and (held or not has_avx512_bf16())
 
 
 def _dtypes_without_a_kernel() -> tuple[torch.dtype, ...]:
-    queries = {
-        torch.bfloat16: "_is_mkldnn_bf16_supported",
-        torch.float16: "_is_mkldnn_fp16_supported",
-    }
-    # A torch that was built without oneDNN lacks the queries too.
-    return tuple(
-        dtype
-        for dtype, query in queries.items()
-        if not getattr(torch.ops.mkldnn, query, lambda: False)()
-        or (dtype == torch.bfloat16 and _bf16_is_emulated())
-    )
+    has_bf16 = onednn_has("bf16") and not _bf16_is_emulated()
+    has_kernel = {torch.bfloat16: has_bf16, torch.float16: onednn_has("fp16")}
+    return tuple(dtype for dtype, has in has_kernel.items() if not has)
 
 
 def _mkl_is_slow() -> bool:
@@ -229,7 +222,7 @@ def _padded(rows: Tensor) -> Tensor:
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     bias = None if bias is None else bias.contiguous()
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    output: Tensor = onednn_linear(x, weight, bias)
     return output
 
 

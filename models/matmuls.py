@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..ops.runtime.torch_private import grouped_mm
 from .linear import MIN_ROWS, fastest_linear, is_slow
 from .patching.stand_in import StandIn
 
@@ -43,7 +44,7 @@ class _Widening(TorchFunctionMode):
             return (args[0].float() @ args[1].float()).to(args[0].dtype)
         if func is torch.bmm and not given and _is_batch_of_linears(*args):
             return torch.stack([fastest_linear(x, w.T) for x, w in zip(*args, strict=True)])
-        if func is torch._grouped_mm and list(given) == ["offs"] and _is_grouped(*args):
+        if func is grouped_mm and list(given) == ["offs"] and _is_grouped(*args):
             return _grouped_matmul(args[0], args[1], given["offs"])
         return func(*args, **(kwargs or {}))
 

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from ..ops.runtime.torch_private import promise
+
 
 def bounds_at(starts: Tensor) -> Tensor:
     """`cu_seqlens` over the flattened [B, T] tokens. On an accelerator this synchronises."""
     bounds = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
     if torch.compiler.is_compiling():
-        torch._check(bounds.shape[0] >= 2)
+        promise(bounds.shape[0] >= 2)
     return bounds
 
 

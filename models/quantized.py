@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.packed_linear import packed_linear, reference
+from ..ops.runtime.torch_private import hooks
 from .patching.derivatives import needs_gradients
 
 FP8, FP4 = torch.float8_e4m3fn, torch.int8
@@ -96,7 +97,7 @@ def pack_linear(model: nn.Module, name: str, format: Format, splits: tuple[bool,
         return False
     packed = PackedLinear(linear.weight.shape, format, groups).train(linear.training)
     packed.register_parameter("bias", linear.bias)
-    for hook in linear._forward_hooks.values():
+    for hook in hooks(linear, "forward").values():
         packed.register_forward_hook(hook)
     model.set_submodule(name, packed)
     return True

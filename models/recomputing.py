@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.runtime.torch_private import innermost_saving_hooks, takes_saving_hooks, version_of
 from .patching.derivatives import is_plain_tensor
 
 #: Gives a saved tensor back.
@@ -31,10 +32,9 @@ def recomputing(
     if not output.requires_grad or not output.is_cpu or torch.compiler.is_compiling():
         return nullcontext()
     # Only the innermost hooks run, so ours pass everything on to those that they hide.
-    autograd: Any = torch._C._autograd
-    outer = autograd._top_saved_tensors_default_hooks(False)
+    outer = innermost_saving_hooks(False)
     is_checkpointed = outer and getattr(outer[0], "__module__", "") == "torch.utils.checkpoint"
-    if is_checkpointed or not autograd._saved_tensors_hooks_is_enabled():
+    if is_checkpointed or not takes_saving_hooks():
         return nullcontext()
     save = partial(_save_through, *outer) if outer else _save
     return _Hooks(output, _Recipe(kernel, inputs, save), save)
@@ -43,7 +43,7 @@ def recomputing(
 class _Hooks(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, output: Tensor, recipe: "_Recipe", save: _Save) -> None:
         # Setting `data` would give `output` other memory, under the same version.
-        self._memory, self._content = output.untyped_storage(), (output.dtype, output._version)
+        self._memory, self._content = output.untyped_storage(), (output.dtype, version_of(output))
         self._recipe, self._save = recipe, save
 
     def __enter__(self) -> None:
@@ -59,7 +59,7 @@ class _Hooks(torch.autograd.graph.saved_tensors_hooks):
         is_output = (
             is_plain_tensor(tensor)
             and tensor.untyped_storage() is self._memory
-            and (tensor.dtype, tensor._version) == self._content
+            and (tensor.dtype, version_of(tensor)) == self._content
         )
         return self._recipe.save(tensor) if is_output else self._save(tensor)
 
@@ -99,12 +99,12 @@ def _save_through(
 
 def _save(tensor: Tensor) -> _Saved:
     # An operation's own output would make a cycle. A weight is kept itself, as autograd keeps it.
-    return partial(_unchanged, tensor if tensor.is_leaf else tensor.detach(), tensor._version)
+    return partial(_unchanged, tensor if tensor.is_leaf else tensor.detach(), version_of(tensor))
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     """autograd leaves this check out for tensors that go through hooks."""
-    if tensor._version != version:
+    if version_of(tensor) != version:
         raise RuntimeError(
             f"a tensor of shape {list(tensor.shape)} that is needed for gradient computation "
             "has been modified by an inplace operation"

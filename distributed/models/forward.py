@@ -19,7 +19,7 @@ from ...models.patching.modules import is_stock
 from ...models.patching.stand_in import fallbacks_of, stand_in_of
 from ...models.patching.tracing import refuse_where
 from ...models.rope import depends_on_length
-from ...ops.runtime.pytorch.checks import in_forward_mode
+from ...ops.runtime.torch_private import in_forward_mode
 from ..gradients import refuse_gradients
 from .entry import KEPT_ROWS, Entry
 from .expert_parallel import split_experts

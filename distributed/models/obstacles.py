@@ -13,6 +13,7 @@ from ...models.patching.classes import class_name
 from ...models.patching.modules import hook_reads_results, is_stock
 from ...models.patching.wrappers import is_in_layers
 from ...models.quantized import PackedLinear
+from ...ops.runtime.torch_private import hooks, own_parameters
 from .comparison import describe
 
 
@@ -34,9 +35,9 @@ def foreign_changes(
         if not is_in_layers(config) and not config.is_prompt_learning:
             yield f"the adapter {adapter!r} ({type(config).__name__})"
     for module in decoder.modules():
-        if any(weight is not None and weight.is_meta for weight in module._parameters.values()):
+        if any(weight is not None and weight.is_meta for weight in own_parameters(module).values()):
             yield "offloaded weights"
-        for hook in module._forward_pre_hooks.values():
+        for hook in hooks(module, "forward_pre").values():
             # That is how PEFT hands its layers what they need to know of the whole batch.
             if getattr(getattr(hook, "func", hook), "__module__", "").startswith("peft."):
                 yield f"PEFT's arguments {describe(getattr(hook, 'keywords', None))}"
@@ -51,7 +52,7 @@ def foreign_changes(
         if is_attention and attention == "eager" and hook_reads_results(module):
             yield f"a hook that gets the attention weights of {name_in(model, module)}"
     for module in skipped:
-        if not is_stock(module) or module._forward_hooks or module._forward_pre_hooks:
+        if not is_stock(module) or hooks(module, "forward") or hooks(module, "forward_pre"):
             yield f"a hook or another library's forward on {name_in(model, module)}"
 
 

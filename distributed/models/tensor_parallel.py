@@ -17,6 +17,7 @@ from ...models.experts import WholeExperts
 from ...models.patching.modules import has_stock_forward, is_stock
 from ...models.patching.tokenwise import TokenwiseHook
 from ...models.quantized import PackedLinear
+from ...ops.runtime.torch_private import hooks, own_parameters
 from ..checksums import contents
 from ..collectives import gather_in_decode, sum_in_decode
 from ..replica import Replica
@@ -40,7 +41,7 @@ class Sharder:
 
     def apply(self) -> None:
         for module in self._shares:
-            if module._forward_hooks or module._forward_pre_hooks:
+            if hooks(module, "forward") or hooks(module, "forward_pre"):
                 raise self._refusal(module, "its hook would see only a share", "remove the hook")
         for step in self._steps:
             step()
@@ -74,7 +75,7 @@ class Sharder:
         self.require_stock(module)
         if isinstance(module, PackedLinear):
             return  # It was cut as it was loaded.
-        whole = module._parameters.get(name)
+        whole = own_parameters(module).get(name)
         if type(whole) is not nn.Parameter or not whole.is_floating_point() or whole.itemsize < 2:
             raise self._refusal(module, f"its {name} is quantized or packed", "load plain weights")
         if whole.is_meta and not self._is_empty:

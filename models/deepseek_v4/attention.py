@@ -83,13 +83,14 @@ def attend(
             rows = rows.to(q.dtype, copy=copy)
             entries = None if entries is None else entries.to(q.dtype, copy=copy)
         tables = (None if table is None else table[:, tile] for table in (window, visible, chosen))
-        arguments = q, rows, entries, attention.sinks, attention.scaling, valid, *tables
-        heads = weigh(attention, *arguments)
+        heads = weigh(
+            attention, q, rows, entries, attention.sinks, attention.scaling, valid, *tables
+        )
         # Keys are values too, so the output carries their rotation.
         cos, sin = (part[:, tile] for part in queries.rotation)
         groups = _rotated(heads, cos, -sin).reshape(*heads.shape[:2], config.o_groups, -1)
         output[:, tile] = attention.o_a_proj(groups).flatten(2)
-        del q, arguments, heads, groups
+        del q, heads, groups
     return output
 
 

@@ -22,7 +22,8 @@ def run_layer(layer: Any, streams: Tensor, input_ids: Tensor | None = None, **kw
         return type(layer).forward(layer, streams, input_ids, **kwargs)
     if layer.gradient_checkpointing and layer.training and torch.is_grad_enabled():
         # As the stock forward does. Running again would write to the cache again.
-        run = partial(_run_blocks, layer, input_ids=input_ids, **kwargs | {"cache": None})
+        kwargs["cache"] = None
+        run = partial(_run_blocks, layer, input_ids=input_ids, **kwargs)
         return layer._gradient_checkpointing_func(run, streams)
     return _run_blocks(layer, streams, input_ids, **kwargs)
 

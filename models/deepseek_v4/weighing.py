@@ -65,9 +65,7 @@ def _masked(
     keys = (rows if entries is None else torch.cat([rows, entries], 1)).to(dtype)
     columns = torch.arange(keys.shape[1], device=q.device)
     size, parts = q.shape[1] if is_traced else tile_size(len(q)), []
-    for index, queries in enumerate(
-        q.split_with_sizes([size], 1) if is_traced else q.split(size, 1)
-    ):
+    for index, queries in enumerate([q] if is_traced else torch.split(q, size, 1)):
         tile = slice(index * size, (index + 1) * size)
         sees = within(window[:, tile], columns[: rows.shape[1]])
         sees = sees if valid is None else sees & valid[:, None]

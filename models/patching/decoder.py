@@ -77,8 +77,7 @@ class DecoderStandIn(StandIn):
             # Ranks would call each layer a different number of times.
             raise ValueError(f"{subject} cannot run on a sharded model")
         self.fallbacks.tell(f"prefillkit runs one sequence at a time because of {subject}")
-        run: Any = torch.compiler.disable(run_one_by_one)
-        return run(call, layout, self.run)
+        return run_one_by_one(call, layout, self.run)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

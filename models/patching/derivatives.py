@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...ops.runtime.pytorch import gradients
-from ...ops.runtime.pytorch.checks import FLOATS, in_forward_mode
+from ...ops.runtime.pytorch.checks import FLOATS
+from ...ops.runtime.torch_private import in_forward_mode, in_torch_func, is_tracing
+from ...ops.runtime.torch_private import is_exporting as is_in_export
 
 
 def needs_gradients(*tensors: Tensor) -> bool:
@@ -16,18 +18,14 @@ def needs_gradients(*tensors: Tensor) -> bool:
 
 
 def is_exporting() -> bool:
-    return gradients.is_exporting() or (
-        not torch.compiler.is_compiling() and torch._C._is_tracing()
-    )
+    return is_in_export() or (not torch.compiler.is_compiling() and is_tracing())
 
 
 def needs_other_derivatives(*tensors: Tensor) -> bool:
     """Those of forward mode, torch.func or an exported program. The kernels serve none of them."""
     if is_exporting():
         return needs_gradients(*tensors)
-    return in_forward_mode() or (
-        torch.is_grad_enabled() and torch._C._are_functorch_transforms_active()
-    )
+    return in_forward_mode() or (torch.is_grad_enabled() and in_torch_func())
 
 
 def differentiable_twice() -> AbstractContextManager[None]:

@@ -28,18 +28,16 @@ class Fallbacks:
     def tell(self, message: str) -> None:
         """Call this before the stock code, and before anything changes."""
         if torch.compiler.is_compiling():
-            _tell_while_tracing(message, self.strict)
+            # Imported here, because it loads the compiler.
+            from .tracing import tell_while_tracing
+
+            tell_while_tracing(message, self.strict)
         elif message not in self.told:
-            _tell(message, self.strict)
+            tell_now(message, self.strict)
             self.told.add(message)
 
 
-def _tell(message: str, strict: bool) -> None:
+def tell_now(message: str, strict: bool) -> None:
     if strict:
         raise FallbackError(f"{message}, which patch(model, strict=True) does not allow")
     warnings.warn(message, FallbackWarning, stacklevel=1)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _tell_while_tracing(message: str, strict: bool) -> None:
-    _tell(message, strict)

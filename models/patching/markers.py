@@ -85,7 +85,9 @@ def _read(call: Call) -> Layout:
     return layout
 
 
-_read_eagerly = torch.compiler.disable(_read)
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _read_eagerly(call: Call) -> Layout:
+    return _read(call)
 
 
 def _padding_mask(call: Call) -> Tensor | None:
@@ -193,9 +195,9 @@ def _told_numbers(call: Call) -> Iterator[tuple[str, Tensor]]:
         message = f"{name} has a sequence that runs past a row's end"
         refuse_where(numbers[1:, 0] == numbers[:-1, -1], message)
         yield name, numbers
-    if (numbers := call.given.get("seq_idx")) is not None:
-        check_tensor("seq_idx", numbers, _INTEGERS, device, (batch, length))
-        yield "seq_idx", numbers
+    if (given := call.given.get("seq_idx")) is not None:
+        check_tensor("seq_idx", given, _INTEGERS, device, (batch, length))
+        yield "seq_idx", given
 
 
 def _told_bounds(call: Call) -> Iterator[tuple[str, Tensor]]:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module
 
+from ...ops.runtime.torch_private import has_hooks, hooks, keyword_hooks
 from .classes import class_name, stock_forward
 from .stand_in import forward_attribute, inner_forward, leads_to_class
 
@@ -27,24 +27,15 @@ def is_stock(layer: nn.Module) -> bool:
 
 def is_hooked(layer: nn.Module) -> bool:
     """Backward hooks count without gradients too, so that a model gives the same values."""
-    return bool(
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or layer._backward_hooks
-        or layer._backward_pre_hooks
-        or module._global_forward_hooks
-        or module._global_forward_pre_hooks
-        or module._global_backward_hooks
-        or module._global_backward_pre_hooks
-    )
+    return has_hooks(layer)
 
 
 def hook_reads_keywords(layer: nn.Module) -> bool:
-    return _any_reads(layer._forward_pre_hooks[key] for key in layer._forward_pre_hooks_with_kwargs)
+    return _any_reads(keyword_hooks(layer))
 
 
 def hook_reads_results(layer: nn.Module) -> bool:
-    return _any_reads((*layer._forward_hooks.values(), *module._global_forward_hooks.values()))
+    return _any_reads((*hooks(layer, "forward").values(), *hooks(None, "forward").values()))
 
 
 def can_skip(layer: nn.Module, name: str) -> bool:

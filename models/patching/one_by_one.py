@@ -15,6 +15,7 @@ from .markers import MARKERS
 _PER_TOKEN = {"input_ids": 0, "inputs_embeds": 0, "ple_input_ids": 0, "position_ids": -2}
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def run_one_by_one(call: Call, layout: Layout, run: Callable[..., Any]) -> Any:
     """The outputs are laid out as the batch is, with zeros for padding. There is no cache."""
     (batch, length), device = call.tokens.shape[:2], call.tokens.device
@@ -39,7 +40,7 @@ def run_one_by_one(call: Call, layout: Layout, run: Callable[..., Any]) -> Any:
         tokens = torch.cat(parts) if is_flat else torch.cat(parts, 1)[0]
         whole = tokens.new_zeros(batch * length, *tokens.shape[1:])
         whole = whole.index_copy(0, order.to(tokens.device), tokens)
-        return whole if is_flat else whole.unflatten(0, (batch, length))
+        return whole if is_flat else torch.unflatten(whole, 0, (batch, length))
 
     fields = {name: merged([each[name] for each in results]) for name in results[0]}
     outputs = type(results[0])(**fields)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
 
+from ...ops.runtime.torch_private import is_compiled_in_place
 from .call import Call, by_name, cache_in, positional_names
 from .classes import class_name
 from .fallbacks import Fallbacks
@@ -58,7 +59,7 @@ class OuterModel(StandIn):
         """For a static cache, `generate` would hide the padding in masks of every query and key."""
         mask, model = inputs["attention_mask"], self.layer
         is_step = inputs["inputs_embeds"].shape[1] == 1
-        is_compiled = "_compiled_call" in vars(model) or model._compiled_call_impl is not None
+        is_compiled = "_compiled_call" in vars(model) or is_compiled_in_place(model)
         may_be_compiled = is_compiled or not is_in_place(model)
         # A compiled step wants masks that do not grow.
         if is_step and may_be_compiled and (mask is None or mask[:, -1].all()):
@@ -71,10 +72,10 @@ class OuterModel(StandIn):
 
 
 def install_around(model: nn.Module, is_decoder: Callable[[nn.Module], bool]) -> None:
-    for module in model.modules():
-        is_outer = isinstance(module, PreTrainedModel) and not is_decoder(module)
-        if is_outer and is_decoder(module.get_decoder()):
-            OuterModel.install(module)
+    models: list[Any] = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
+    for each in models:
+        if not is_decoder(each) and is_decoder(each.get_decoder()):
+            OuterModel.install(each)
 
 
 def tell_of_foreign(

@@ -70,7 +70,7 @@ class StandIn(Forward):
     #: What runs more slowly without this stand-in. With None, its loss is not worth a warning.
     slower: str | None = None
     #: Other methods of the module that it replaces -> its own.
-    methods = (("_replicate_for_data_parallel", "replicate"),)
+    methods: tuple[tuple[str, str], ...] = (("_replicate_for_data_parallel", "replicate"),)
 
     def __init__(
         self, layer: Any, previous: Callable[..., Any] | None, fallbacks: Fallbacks | None = None

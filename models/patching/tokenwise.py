@@ -3,8 +3,8 @@
 from functools import partial
 
 from torch import Tensor, nn
-from torch.nn.modules import module as hook_registry
 
+from ...ops.runtime.torch_private import hooks
 from .modules import IDLE_HOOKS, is_stock
 from .stand_in import forward_attribute
 
@@ -26,11 +26,11 @@ def is_blind_to_cuts(module: nn.Module) -> bool:
     return (
         (is_known or is_stock(module))
         and forward_attribute(module) == "forward"
-        and not module._forward_pre_hooks
-        and not hook_registry._global_forward_hooks
-        and not hook_registry._global_forward_pre_hooks
+        and not hooks(module, "forward_pre")
+        and not hooks(None, "forward")
+        and not hooks(None, "forward_pre")
         and all(
             isinstance(hook, TokenwiseHook) or getattr(hook, "__module__", "") == IDLE_HOOKS
-            for hook in module._forward_hooks.values()
+            for hook in hooks(module, "forward").values()
         )
     )

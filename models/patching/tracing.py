@@ -2,9 +2,11 @@
 
 import torch
 from torch import Tensor
-from transformers.utils import is_tracing
+from transformers.utils.import_utils import is_tracing
 
+from ...ops.runtime import torch_private
 from .derivatives import is_exporting
+from .fallbacks import tell_now
 
 
 def is_opaque(tensor: Tensor) -> bool:
@@ -18,7 +20,7 @@ def may_hold(condition: Tensor) -> bool:
 
 def refuse_where(fault: Tensor, message: str) -> None:
     if is_opaque(fault):
-        torch._assert_async(~fault.any(), message)
+        torch_private.assert_async(~fault.any(), message)
     elif fault.any():
         raise ValueError(message)
 
@@ -30,10 +32,9 @@ def is_compiling() -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def may_break_graph() -> bool:
-    """Whether `torch.compile` was called without `fullgraph=True`."""
-    try:
-        from torch._dynamo.symbolic_convert import InstructionTranslator
+    return torch_private.may_break_graph()
 
-        return not InstructionTranslator.current_tx().one_graph
-    except (ImportError, AttributeError):
-        return False
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def tell_while_tracing(message: str, strict: bool) -> None:
+    tell_now(message, strict)

@@ -34,7 +34,7 @@ def prompt_learning_keywords() -> dict[str, Any] | None:
         if frame.f_globals.get("__name__") == "peft.peft_model":
             tuned = frame.f_locals.get("self")
             if getattr(getattr(tuned, "active_peft_config", None), "is_prompt_learning", False):
-                given = frame.f_locals.get("kwargs", {})
+                given: dict[str, Any] = frame.f_locals.get("kwargs", {})
                 # By now it has dropped the positions, which torch's call of it still has.
                 calls = (each.f_locals for each in frames if each.f_code.co_name == "_call_impl")
                 return next((c.get("kwargs", {}) for c in calls if c.get("self") is tuned), given)

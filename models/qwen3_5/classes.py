@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from ...ops.runtime.torch_private import own_modules
 from ..patching.classes import class_name
 from ..patching.stand_in import StandIn
 from .norms import FusedGatedNorm, FusedMlp, FusedNorm, FusedPlainNorm
@@ -46,7 +47,7 @@ def is_mixer(module: nn.Module) -> bool:
 
 def is_decoder(module: nn.Module) -> bool:
     """Whether this is a stack of layers, among which are gated delta layers."""
-    layers = module._modules.get("layers")
+    layers = own_modules(module).get("layers")
     return (
         isinstance(layers, nn.ModuleList)
         and hasattr(module, "config")

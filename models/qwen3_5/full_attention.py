@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
-from torch.utils._pytree import tree_map_only
 
+from ...ops.runtime.torch_private import tree_map_only, without_subclasses
 from ..patching.call import Call
 from ..patching.layout import Layout
 from ..patching.tracing import is_opaque
@@ -68,11 +68,14 @@ class _Reach:
         valid, numbers = self.valid.cpu(), None if self.numbers is None else self.numbers.cpu()
         k, v = k[:, :, : valid.shape[1]], v[:, :, : valid.shape[1]]
         parts: list[Tensor] = []
-        for index, row in enumerate(zip(*(t.split(1) for t in (q, k, v)), strict=True)):
+        for index, row in enumerate(zip(*(torch.split(t, 1) for t in (q, k, v)), strict=True)):
             sequences: Any = [(*row, valid[index])]
             if numbers is not None:
-                sizes = numbers[index].unique_consecutive(return_counts=True)[1].tolist()
-                cut = (*(t.split(sizes, 2) for t in row), valid[index].split(sizes))
+                sizes = torch.unique_consecutive(numbers[index], return_counts=True)[1].tolist()
+                cut = (
+                    *(t.split_with_sizes(sizes, 2) for t in row),
+                    valid[index].split_with_sizes(sizes),
+                )
                 sequences = zip(*cut, strict=True)
             for sequence in sequences:
                 parts += _attend_one(*sequence, window=self.window, attend=attend)
@@ -143,7 +146,7 @@ class _LazyMask(Tensor):
         kwargs = kwargs or {}
         if func is scaled_dot_product_attention:
             return _attention(*args, **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             is_query = func.__name__ in ("size", "dim", "numel", "is_floating_point", "__get__")
             if is_query and not isinstance(answer := func(*args, **kwargs), Tensor):
                 return answer

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from ...ops.runtime.torch_private import own_parameters, set_members
 from .. import caches
 from ..patching.classes import class_name, stock_class
 from ..patching.stand_in import StandIn
@@ -72,10 +73,11 @@ def _compare_norm(module: nn.Module, stand_in: type[StandIn]) -> None:
     """On a twin that has the module's options, and small fp32 weights of its own."""
     twin = copy.copy(module)
     random = partial(torch.randn, dtype=torch.float32)
-    twin._parameters = {name: nn.Parameter(random(_WIDTH)) for name in module._parameters}
-    twin._modules = {
+    parameters = {name: nn.Parameter(random(_WIDTH)) for name in own_parameters(module)}
+    modules = {
         name: nn.Linear(_WIDTH, _WIDTH).float() if name.endswith("_proj") else child
         for name, child in module.named_children()
     }
+    set_members(twin, parameters, modules)
     inputs = [random(3, _WIDTH) for _ in range(2 if stand_in is FusedGatedNorm else 1)]
     _assert_close(stand_in(twin, None)(*inputs), type(twin).forward(twin, *inputs))

@@ -33,7 +33,12 @@ TensorGuards = _find("_C._dynamo.guards.TensorGuards")
 empty_strided_cpu = _find("_C._dynamo.guards._empty_strided_cpu")
 reinterpret_tensor = _find("_C._dynamo.guards._reinterpret_tensor")
 increment_version = _find("_C._increment_version")
-tree_leaves = _find("utils._pytree.tree_leaves")
+tree_leaves, tree_map_only = (
+    _find("utils._pytree.tree_leaves"),
+    _find("utils._pytree.tree_map_only"),
+)
+without_subclasses = _find("_C.DisableTorchFunctionSubclass")
+promise = _find("_check")
 
 FunctionalTensorMode = _find("_subclasses.functional_tensor.FunctionalTensorMode")
 get_base = _find("_higher_order_ops.auto_functionalize.get_base")
@@ -72,6 +77,24 @@ def is_exporting() -> bool:
     return getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
 
 
+def may_break_graph() -> bool:
+    """Whether `torch.compile` was called without `fullgraph=True`."""
+    try:
+        translator = resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator")
+        return not translator.current_tx().one_graph
+    except (ImportError, AttributeError):
+        return False
+
+
+def onednn_has(dtype: str) -> bool:
+    """For "bf16" or "fp16". A torch that was built without oneDNN lacks the query too."""
+    return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype}_supported", lambda: False)())
+
+
+def is_compiled_in_place(layer: nn.Module) -> bool:
+    return getattr(layer, "_compiled_call_impl", None) is not None
+
+
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
@@ -107,6 +130,20 @@ def hooks(layer: nn.Module | None, kind: str) -> dict[int, Callable[..., Any]]:
     owner, prefix = (hook_registry, "_global") if layer is None else (layer, "")
     found: dict[int, Callable[..., Any]] = getattr(owner, f"{prefix}_{kind}_hooks")
     return found
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    """Spelt out, since a decode step asks this of many modules."""
+    return bool(
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or hook_registry._global_forward_hooks
+        or hook_registry._global_forward_pre_hooks
+        or hook_registry._global_backward_hooks
+        or hook_registry._global_backward_pre_hooks
+    )
 
 
 def keyword_hooks(layer: nn.Module) -> list[Callable[..., Any]]:

@@ -18,7 +18,9 @@ class OnGpu(torch.Tensor):
 
 
 def takes(dtype=BF16, size=512, layer=None):
-    return devices.has_attention_kernel(layer or torch.nn.Module(), torch.zeros(1, 2, 4, size, dtype=dtype).as_subclass(OnGpu))
+    return devices.has_attention_kernel(
+        layer or torch.nn.Module(), torch.zeros(1, 2, 4, size, dtype=dtype).as_subclass(OnGpu)
+    )
 
 
 @pytest.fixture(autouse=True)
