@@ -28,7 +28,7 @@ from tests.distributed.world import mesh
 from tests.models.deepseek_v4.packed import packed, write
 
 # The second chunk leaves some ranks without a token.
-REQUEST = Request(((37, 18), (2, 1)), decode_steps=1)
+REQUEST = Request(((37, 18), (2, 2)), decode_steps=1)
 PROMPTS = {"input_ids": tokens(2, 9), "attention_mask": left_padding([9, 6]), "max_new_tokens": 3}
 
 

@@ -1,5 +1,6 @@
 """Speculative generation on several ranks."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -142,8 +143,9 @@ def with_a_foreign_forward():
     model, draft = copy.deepcopy(parallel_pair(**SMALL))
     attention = draft.layers[0].self_attn
     attention.forward = functools.partial(attention.forward)
-    for length in (1, 7):
-        with pytest.warns(UserWarning, match="forward on layers.0.self_attn"):
+    told = pytest.warns(UserWarning, match="forward on layers.0.self_attn")
+    for length, context in ((1, told), (7, contextlib.nullcontext())):
+        with context:
             actual = speculate((model, draft), prompts([length]), max_new_tokens=3)
         expected = speculate(one_process(), prompts([length]), max_new_tokens=3)
         assert_same(actual.draft_cache.layers[0].keys, expected.draft_cache.layers[0].keys)

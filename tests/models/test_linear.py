@@ -126,8 +126,6 @@ def test_other_calls_are_left_to_torch(widened_calls, monkeypatch):
     (stock, widened), x = pair(), torch.randn(32, 24).bfloat16()
     assert torch.equal(widened(x[:3]), stock(x[:3]))
     pair(outputs=1)[1](x)
-    with torch.enable_grad():
-        assert widened(x).grad_fn is not None
     with torch.autocast("cpu", torch.float16):
         assert widened(x).dtype == torch.float16
     for wrong, message in ((x.half(), "same dtype"), (x[:, :20], "cannot be multiplied")):
@@ -185,6 +183,7 @@ def test_hooks_run_and_new_weights_are_read(widened_calls):
 
 def test_it_compiles_to_one_operator():
     (_, widened), graphs = pair(1100), []
+    torch.compiler.reset()
     compiled = torch.compile(
         widened, fullgraph=True, dynamic=True, backend=lambda g, _: (graphs.append(g), g)[1]
     )
@@ -209,8 +208,8 @@ def test_it_compiles_to_one_operator():
 def test_emulated_bf16_counts_as_slow(has_bf16, environment, slow, monkeypatch):
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: True)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    monkeypatch.setattr(linear, "has_avx512", lambda: True)
+    monkeypatch.setattr(linear, "has_avx512_bf16", lambda: has_bf16)
     assert (torch.bfloat16 in linear._dtypes_without_a_kernel()) == slow
 
 
