@@ -30,7 +30,7 @@ def chip(monkeypatch):
     """Ice Lake, with nothing set."""
     chip = SimpleNamespace(isa="avx512", bf16=False)
     monkeypatch.setattr(policy, "CpuBackend", lambda: chip)
-    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: chip.bf16)
+    monkeypatch.setattr(policy.torch_private, "has_avx512_bf16", lambda: chip.bf16)
     for name in ("PREFILLKIT_VLLM", "VLLM_PLUGINS", "VLLM_BATCH_INVARIANT"):
         monkeypatch.delenv(name, raising=False)
     return chip

@@ -47,18 +47,7 @@ def _call(
         # Or else a copy of x would read the rows past the last expert.
         x = x[: sum(tokens_per_expert)]
         input_scales = None if input_scales is None else input_scales[: len(x)]
-    ENTRY(
-        x.device,
-        rows=["x"],
-        x=x,
-        experts=len(tokens_per_expert),
-        tokens_per_expert=tokens_per_expert,
-        pow_2_scales=pow_2_scales,
-        outs=outs,
-        scales=scales,
-        input_scales=input_scales,
-        pad=pad,
-    )
+    ENTRY(x.device, rows=["x"], experts=len(tokens_per_expert), **locals())
 
 
 def _allocate(x: Tensor, tokens_per_expert: list[int], pad: bool) -> tuple[Tensor, Tensor]:

@@ -60,7 +60,7 @@ def test_the_first_step_tries_each_operator_at_once_and_times_the_published_shap
 @pytest.mark.nightly
 def test_the_sanitizers_cases_pass_and_reach_every_kernel(gpu):
     rows = [task.run() for task in on_gpu.tasks_of("memcheck", target_of(gpu))]
-    assert {row["status"] for row in rows} == {"passed", "refused"}
+    assert {row["status"] for row in rows} == {"passed"}
     assert {*kernels_run(gpu)} == {*INTENTS}
 
 

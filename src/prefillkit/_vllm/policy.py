@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..ops.runtime import torch_private
 from ..ops.runtime.library.cpu import CpuBackend
 
 #: Set to 1, it runs the plugin where that should work but has not been tested or timed.
@@ -48,7 +49,7 @@ def _untimed(device: str) -> str | None:
     if device != "cpu":
         return "it has not been timed on a GPU"
     # With BF16 instructions vLLM has other, tuned kernels.
-    if torch.cpu._is_avx512_bf16_supported() or CpuBackend().isa != "avx512":
+    if torch_private.has_avx512_bf16() or CpuBackend().isa != "avx512":
         return "it has been timed only on CPUs with AVX-512 and without BF16"
     return None
 
