@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 HOME = ROOT / "ops/runtime/torch_private.py"
+PRIVATE = r"\b(torch|forward_ad)[\w.]*\._[a-zA-Z]|\._(\w+_hooks\w*|modules|parameters|version)\b"
 PROGRAM = """
 import pkgutil, sys, torch._dynamo
 names = [f"torch.{name}".rpartition(".")[::2] for name in sys.argv[1:]]
@@ -22,6 +23,12 @@ for home, name, value in taken:  # torch itself would have followed the renaming
 Recording.run, call = None, update_call()
 assert len({str(outcome(ops.gated_delta_rule_update, call)) for _ in range(4)}) == 1
 """
+
+
+def test_one_module_holds_them_all():
+    tops = ("ops", "models", "distributed", "src")
+    files = (file for top in tops for file in (ROOT / top).rglob("*.py"))
+    assert [file for file in files if re.search(PRIVATE, file.read_text())] == [HOME]
 
 
 @pytest.mark.parametrize(
