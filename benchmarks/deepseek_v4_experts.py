@@ -17,8 +17,8 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Exper
 from prefillkit.bench.command import cpu_model
 from prefillkit.bench.timing import time_in_turns, warm_heap
 from prefillkit.models.deepseek_v4.experts import LoopedExperts
-from prefillkit.models.experts import WholeExperts
-from prefillkit.models.quantized import BLOCKS, FP4, Format
+from prefillkit.models.linear.experts import WholeExperts
+from prefillkit.models.linear.packed import BLOCKS, FP4, Format
 from prefillkit.ops.packed_linear.reference import unpack
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16

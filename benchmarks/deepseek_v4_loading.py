@@ -23,8 +23,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import DeepseekV4Config, DynamicCache
 
-import prefillkit.distributed.models.deepseek_v4
-import prefillkit.distributed.models.loader  # noqa: F401 (so that no import counts as loading)
+import prefillkit.distributed.splitting.deepseek_v4
+import prefillkit.distributed.splitting.loader  # noqa: F401 (so that no import counts as loading)
 from prefillkit.bench.flags import count_up_to
 from prefillkit.distributed import from_pretrained, init_mesh
 

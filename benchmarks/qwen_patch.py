@@ -19,7 +19,7 @@ from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 import prefillkit
 from prefillkit.bench.command import cpu_model
 from prefillkit.bench.timing import time_in_turns, warm_heap
-from prefillkit.models.linear import reroute_linears
+from prefillkit.models.linear.dense import reroute_linears
 
 CPU = torch.device("cpu")
 #: The 27B's heads and MLP are one rank's share at TP 2.

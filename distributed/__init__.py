@@ -10,15 +10,15 @@ from ..models.deepseek_v4 import OLDEST_TRANSFORMERS
 from ..models.versions import check_transformers_version
 from .convolution import cp_causal_conv1d_qkv
 from .gated_delta import cp_chunk_gated_delta_rule
-from .loading import from_pretrained
 from .mesh import init_mesh
-from .model_families import parallelize, supported_models
 from .plan import PrefillPlan, plan_prefill
 from .replica import RankMismatchError
+from .splitting.pretrained import from_pretrained
+from .splitting.supported import parallelize, supported_models
 
 if TYPE_CHECKING:
-    from .models.deepseek_v4.mtp import MtpDraft as MtpDraft
-    from .models.deepseek_v4.mtp import generate_speculative as generate_speculative
+    from .splitting.deepseek_v4.mtp import MtpDraft as MtpDraft
+    from .splitting.deepseek_v4.mtp import generate_speculative as generate_speculative
 
 # The lazy names are left out, so that `import *` works without transformers.
 __all__ = [
@@ -38,4 +38,4 @@ def __getattr__(name: str) -> object:
     if name not in ("MtpDraft", "generate_speculative"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     check_transformers_version(OLDEST_TRANSFORMERS)
-    return getattr(import_module(".models.deepseek_v4.mtp", __name__), name)
+    return getattr(import_module(".splitting.deepseek_v4.mtp", __name__), name)

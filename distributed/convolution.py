@@ -13,9 +13,9 @@ from torch.distributed import ProcessGroup
 
 from .. import ops
 from ..ops.runtime.pytorch.checks import FLOATS, check_input
+from .backward_pass import any_rank_needs_gradients, shared_by_operators
 from .collectives import all_gather
-from .devices import upload
-from .gradients import any_rank_needs_gradients, shared_by_operators
+from .host_and_device import upload
 from .plan import PrefillPlan, bounds_of, checked_group, joint_call, pieces_by_rank
 from .replica import outside_graphs
 

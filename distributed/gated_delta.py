@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..ops.runtime.pytorch.checks import FLOATS, check_input
+from .backward_pass import any_rank_needs_gradients, shared_by_operators
 from .collectives import refuse_second_derivative
-from .gradients import any_rank_needs_gradients, shared_by_operators
 from .plan import PrefillPlan, joint_call
 from .replica import outside_graphs
 from .split_rule import SplitRule, Tokens

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..models.checks import check_choice, check_count
-from .devices import device_of
+from ..models.plain_values import check_choice, check_count
+from .host_and_device import device_of
 from .replica import Replica, replica_of_group
 
 DIMENSIONS = ("dp", "cp", "tp")

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..models.checks import check_choice, check_count
+from ..models.plain_values import check_choice, check_count
 from ..ops.runtime.pytorch.gradients import wanted
 from .checksums import contents
 from .collectives import all_gather_uneven
-from .devices import upload
+from .host_and_device import upload
 from .replica import Fields, operator_call, outside_graphs
 
 SPLITS = ("contiguous", "zigzag")

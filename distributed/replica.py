@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .devices import device_of, message_device, served_types
+from .host_and_device import device_of, message_device, served_types
 from .interrupts import deliver_signals, holding_signals, passing_signals
 from .turns import Turns
 

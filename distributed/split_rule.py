@@ -21,7 +21,7 @@ from torch.distributed import ProcessGroup
 
 from .. import ops
 from .collectives import all_gather
-from .devices import upload
+from .host_and_device import upload
 from .plan import PrefillPlan, bounds_of, checked_group, pieces_by_rank
 
 #: q, k, v, g and beta.

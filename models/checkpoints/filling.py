@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..quantized import PackedLinear
+from ..linear.packed import PackedLinear
 from .matching import STACKS
 from .weight import Weight
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.core_model_loading import WeightRenaming
 
-from ..experts import MATRICES, matrix_shapes, stacked_experts
+from ..linear.experts import MATRICES, matrix_shapes, stacked_experts
 from .shards import Stored
 from .weight import Weight, checked_weight, scale_names
 

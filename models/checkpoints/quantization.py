@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers.utils import CONFIG_NAME
 
-from ..checks import check_choice
-from ..quantized import BLOCKS, FP4, FP8, Format
+from ..linear.packed import BLOCKS, FP4, FP8, Format
+from ..plain_values import check_choice
 from .files import Files, read_json
 
 _MODELOPT_NAME = "hf_quant_config.json"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops.packed_linear import reference
-from ..quantized import BLOCKS, FP4, FP8, Format, PackedLinear, Shape
+from ..linear.packed import BLOCKS, FP4, FP8, Format, PackedLinear, Shape
 from .shards import Stored
 
 #: Values that are read at a time. This bounds what loading needs beyond the weights themselves.

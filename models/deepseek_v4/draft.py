@@ -19,12 +19,12 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 
 from ..checkpoints.files import Files
 from ..checkpoints.filling import fill
-from ..checks import check_count, check_token_ids
-from ..experts import WholeExperts, is_packed, stacked_experts
+from ..linear.experts import WholeExperts, is_packed, stacked_experts
+from ..linear.packed import Format
 from ..patching.call import Call
 from ..patching.stand_in import stand_in_of
 from ..patching.wrappers import inside_peft, is_in_layers, refuse_sharded
-from ..quantized import Format
+from ..plain_values import check_count, check_token_ids
 from ..versions import check_transformers_version
 from . import OLDEST_TRANSFORMERS
 from .checkpoint import mtp_weights

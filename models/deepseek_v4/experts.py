@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..experts import routed_sum
-from ..linear import fastest_linear
+from ..linear.dense import fastest_linear
+from ..linear.experts import routed_sum
 from ..patching.derivatives import needs_gradients, suit_cpu_kernels
 from ..patching.stand_in import StandIn
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..linear import reroute_linears
-from ..matmuls import Fp32Matmuls
+from ..linear.dense import reroute_linears
+from ..linear.matmuls import Fp32Matmuls
 from ..patching.classes import class_name
 from ..patching.fallbacks import Fallbacks
 from ..patching.outer import install_around, tell_of_foreign

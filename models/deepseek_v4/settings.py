@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationConfig, WatermarkingConfig
 
-from ..checks import as_count, as_flag, as_number, plain
+from ..plain_values import as_count, as_flag, as_number, plain
 
 _MAX_END_TOKENS = 2**20
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
-from ..checks import as_count, as_flag, check_token_ids
+from ..plain_values import as_count, as_flag, check_token_ids
 from .answers import Answers
 from .draft import Draft, recorded_streams, target_in
 from .rollback import roll_back

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ... import ops
 from ..patching.derivatives import with_plain_backward
-from .devices import has_attention_kernel
+from .attention_limits import has_attention_kernel
 from .selection import first_rows, tile_size, within
 
 

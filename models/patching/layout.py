@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..packing import bounds_at
+from ..bounds import bounds_at
 
 
 @dataclass(frozen=True)

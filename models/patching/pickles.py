@@ -11,8 +11,8 @@ _MODELS = "prefillkit.models."
 #: Pickles hold these keys, so none may change or go.
 _KINDS = {
     "outer model": "patching.outer:OuterModel",
-    "linear": "linear:Fp32Linear",
-    "matmuls": "matmuls:Fp32Matmuls",
+    "linear": "linear.dense:Fp32Linear",
+    "matmuls": "linear.matmuls:Fp32Matmuls",
     "decoder": "qwen3_5.decoder:FusedDecoder",
     "gated delta": "qwen3_5.linear_attention:FusedForward",
     "norm": "qwen3_5.norms:FusedNorm",
@@ -34,6 +34,8 @@ _MOVED = {
     "prefillkit._qwen_layer:FusedForward": _KINDS["gated delta"],
     "prefillkit.models.deepseek_v4.layers:SparseDecoder": _KINDS["v4 decoder"],
     "prefillkit.models.linear:DifferentiableLinear": _KINDS["linear"],
+    "prefillkit.models.linear:Fp32Linear": _KINDS["linear"],
+    "prefillkit.models.matmuls:Fp32Matmuls": _KINDS["matmuls"],
     "prefillkit.models.qwen3_5.fuse:before_decoder": "qwen3_5.migration:migrate",
 }
 
@@ -70,9 +72,9 @@ def _moved(module: str, name: str) -> Any:
 
 
 def _restore_modules(*names: str) -> None:
-    for name in names:
+    for name in map("prefillkit.{}".format, names):
         sys.modules[name] = module = ModuleType(name)
         vars(module)["__getattr__"] = moved_names(name)
 
 
-_restore_modules("prefillkit._linear", "prefillkit._norms", "prefillkit._qwen_layer")
+_restore_modules("_linear", "_norms", "_qwen_layer", "models.matmuls")

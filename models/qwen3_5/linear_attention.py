@@ -12,7 +12,7 @@ from ... import ops
 from ...ops.runtime.pytorch import gradients
 from ...ops.runtime.pytorch.checks import FLOATS
 from .. import caches
-from ..packing import bounds_of
+from ..bounds import bounds_of
 from ..patching.arguments import unknown_arguments
 from ..patching.call import by_name
 from ..patching.derivatives import differentiable_twice, is_exporting, needs_other_derivatives
@@ -21,7 +21,7 @@ from ..patching.modules import has_stock_forward
 from ..patching.stand_in import StandIn
 from ..patching.tracing import is_opaque
 from ..recomputing import recomputing
-from .devices import kernel_refusal
+from .kernel_limits import kernel_refusal
 from .mixer import ACTIVATIONS, Tokens, as_one_row, convolution_options, gate_options, mix
 from .padding import convolve_over_gaps, has_gaps, with_shut_gates
 

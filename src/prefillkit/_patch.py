@@ -5,10 +5,10 @@ from typing import TypeVar
 from torch import nn
 
 from .models import deepseek_v4
-from .models.checks import as_flag
 from .models.patching.classes import class_name
 from .models.patching.pickles import remove_old_hook
 from .models.patching.stand_in import remove_stand_in
+from .models.plain_values import as_flag
 from .models.qwen3_5.classes import REFUSED, is_mixer
 from .models.versions import check_transformers_version
 

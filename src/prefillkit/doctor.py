@@ -95,7 +95,7 @@ def _extras() -> Iterator[Finding]:
 def _model(name_or_folder: str, ranks: int) -> Iterator[Finding]:
     try:
         check_transformers_version()
-        from prefillkit.distributed.models.needs import needs_of
+        from prefillkit.distributed.splitting.needs import needs_of
 
         needs = needs_of(name_or_folder, ranks)
     except (ImportError, OSError, RuntimeError, ValueError) as error:

@@ -7,7 +7,7 @@ import torch
 
 from ci.emulators.cuda import H100
 from prefillkit.models import backends
-from prefillkit.models.deepseek_v4 import devices
+from prefillkit.models.deepseek_v4 import attention_limits
 from prefillkit.ops.runtime.gating.case import BF16, FP16, FP32
 from prefillkit.ops.runtime.library import cuda, plugins, selection
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
@@ -18,7 +18,7 @@ class OnGpu(torch.Tensor):
 
 
 def takes(dtype=BF16, size=512, layer=None):
-    return devices.has_attention_kernel(
+    return attention_limits.has_attention_kernel(
         layer or torch.nn.Module(), torch.zeros(1, 2, 4, size, dtype=dtype).as_subclass(OnGpu)
     )
 
@@ -72,5 +72,7 @@ def test_a_missing_plugin_runs_plain_torch(monkeypatch):
 
 
 def test_other_devices_do_not_ask_the_plugin():
-    assert devices.has_attention_kernel(None, torch.empty(1, 12))
-    assert not devices.has_attention_kernel(None, torch.empty(1, 512, dtype=BF16, device="meta"))
+    assert attention_limits.has_attention_kernel(None, torch.empty(1, 12))
+    assert not attention_limits.has_attention_kernel(
+        None, torch.empty(1, 512, dtype=BF16, device="meta")
+    )

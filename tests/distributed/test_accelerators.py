@@ -15,11 +15,11 @@ from transformers import DynamicCache
 
 from prefillkit.distributed import init_mesh, split_rule
 from prefillkit.distributed import mesh as mesh_module
-from prefillkit.distributed.models import generation
-from prefillkit.distributed.models.family import Prefill
-from prefillkit.distributed.models.qwen3_5 import full_attention, linear_attention
-from prefillkit.distributed.models.segments import Segments
 from prefillkit.distributed.replica import Replica, lone_group
+from prefillkit.distributed.splitting import generation
+from prefillkit.distributed.splitting.family import Prefill
+from prefillkit.distributed.splitting.qwen3_5 import full_attention, linear_attention
+from prefillkit.distributed.splitting.segments import Segments
 from tests.distributed.serving import REQUESTS, assert_same, serve
 from tests.distributed.test_qwen3_5 import build, cache_state, expected, parallel
 from tests.distributed.world import mesh

@@ -11,7 +11,7 @@ from transformers import DynamicCache
 import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
 from prefillkit import distributed, ops, patch, unpatch
 from prefillkit.distributed import parallelize
-from prefillkit.distributed.models.deepseek_v4 import exchange
+from prefillkit.distributed.splitting.deepseek_v4 import exchange
 from prefillkit.models.deepseek_v4 import chunks, selection
 from tests.distributed import deepseek
 from tests.distributed.cases import combinations, nightly

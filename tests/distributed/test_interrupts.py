@@ -15,7 +15,7 @@ import torch.distributed as dist
 from prefillkit import distributed
 from prefillkit.distributed import RankMismatchError, from_pretrained, plan_prefill
 from prefillkit.distributed.interrupts import holding_signals, passing_signals
-from prefillkit.distributed.models import loader
+from prefillkit.distributed.splitting import loader
 from prefillkit.models.caches import CACHE_KEYWORD
 from tests.distributed.cases import nightly
 from tests.distributed.families import each_family, family, needs_deepseek

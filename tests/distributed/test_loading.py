@@ -16,10 +16,10 @@ from transformers import DeepseekV4ForCausalLM, DynamicCache
 import tests.distributed.deepseek  # noqa: F401 (skips this file on an older transformers)
 from prefillkit import cli, distributed
 from prefillkit.distributed import RankMismatchError, from_pretrained
-from prefillkit.distributed.models.needs import needs_of
+from prefillkit.distributed.splitting.needs import needs_of
 from prefillkit.models.checkpoints import shards, weight
+from prefillkit.models.linear.packed import PackedLinear
 from prefillkit.models.patching.stand_in import stand_in_of
-from prefillkit.models.quantized import PackedLinear
 from tests.distributed.cases import nightly
 from tests.distributed.deepseek import cache_state, stock
 from tests.distributed.serving import Request, assert_same, left_padding, serve, tokens

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from prefillkit import distributed
 from prefillkit.distributed import from_pretrained
-from prefillkit.distributed.models.needs import needs_of
+from prefillkit.distributed.splitting.needs import needs_of
 from prefillkit.models.checkpoints.files import Files
 from tests.distributed.families import LACKS_DEEPSEEK, REASON
 from tests.distributed.mock_hub import NAME, Hub, reaching

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from prefillkit.distributed import from_pretrained
-from prefillkit.distributed.models.needs import needs_of
+from prefillkit.distributed.splitting.needs import needs_of
 from prefillkit.models.patching.stand_in import stand_in_of
 from tests.distributed.cases import nightly
 from tests.distributed.serving import Request, assert_same, serve, tokens

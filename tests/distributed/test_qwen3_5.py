@@ -9,7 +9,7 @@ import transformers
 
 from prefillkit import patch
 from prefillkit.distributed import parallelize
-from prefillkit.distributed.models.qwen3_5 import full_attention
+from prefillkit.distributed.splitting.qwen3_5 import full_attention
 from prefillkit.models.versions import series
 from tests.distributed.cases import combinations
 from tests.distributed.serving import REQUESTS, assert_same, left_padding, only_split, serve, tokens

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.distributed import DistributedConfig
 
 import prefillkit
-from prefillkit.models import linear
+from prefillkit.models.linear import dense
 from tests.distributed.cases import nightly
 from tests.models.qwen3_5.tiny import assert_runs, build, ids, logits
 
@@ -20,7 +20,7 @@ def compare_sharded(folder, sizes):
     config = DistributedConfig(**sizes)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
     assert any(type(parameter) is not nn.Parameter for parameter in model.parameters())
-    with torch.no_grad(), mock.patch.object(linear, "_SLOW_DTYPES", (torch.float32,)):
+    with torch.no_grad(), mock.patch.object(dense, "_SLOW_DTYPES", (torch.float32,)):
         expected = logits(build("Qwen3_5Moe", **SIZES), ids(1, 20))
         assert_runs(prefillkit.patch(model), expected)
         assert_runs(prefillkit.unpatch(model), expected, 0)

@@ -13,7 +13,7 @@ from torch import nn
 from prefillkit import distributed
 from prefillkit.distributed import RankMismatchError, from_pretrained, parallelize
 from prefillkit.distributed.checksums import contents
-from prefillkit.distributed.models import weights
+from prefillkit.distributed.splitting import weights
 from prefillkit.models.caches import CACHE_KEYWORD
 from tests.distributed.families import each_family, family, needs_deepseek
 from tests.distributed.serving import assert_same, tokens

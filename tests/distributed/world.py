@@ -26,9 +26,9 @@ _context.set_forkserver_preload(
     [
         "peft",
         "pytest",
-        "prefillkit.distributed.models.deepseek_v4.mtp",
-        "prefillkit.distributed.models.loader",
-        "prefillkit.distributed.models.qwen3_5",
+        "prefillkit.distributed.splitting.deepseek_v4.mtp",
+        "prefillkit.distributed.splitting.loader",
+        "prefillkit.distributed.splitting.qwen3_5",
     ]
 )
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from prefillkit.models.experts import WholeExperts
-from prefillkit.models.quantized import FP4, FP8, Format, PackedLinear, pack_linear
+from prefillkit.models.linear.experts import WholeExperts
+from prefillkit.models.linear.packed import FP4, FP8, Format, PackedLinear, pack_linear
 
 BLOCKED, BY_ROW = Format(FP8, torch.float32, (128, 128)), Format(FP4, torch.uint8, (1, 32))
 

@@ -7,8 +7,8 @@ import peft
 import pytest
 import torch
 
-from prefillkit.models import linear
 from prefillkit.models.deepseek_v4 import selection
+from prefillkit.models.linear import dense
 from tests.models.qwen3_5.tiny import assert_same_gradients, gradients, logits
 from tests.models.tiny import BOTH, FAMILIES, build, ids, needs_deepseek, patched
 
@@ -23,7 +23,7 @@ BATCHES = {
 
 @pytest.fixture(autouse=True)
 def every_route(monkeypatch):
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", (torch.float32, torch.bfloat16))
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", (torch.float32, torch.bfloat16))
     monkeypatch.setattr(selection, "_TILE_TOKENS", 60)
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import prefillkit
-from prefillkit.models import linear
+from prefillkit.models.linear import dense
 from tests.distributed.families import each_family, family
 from tests.distributed.serving import tokens
 
@@ -29,10 +29,10 @@ def dtype(route, monkeypatch):
     dtype, prefers_onednn = ROUTES[route]
     if prefers_onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("torch lacks oneDNN")
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", (dtype,))
-    monkeypatch.setattr(linear, "_PREFERS_ONEDNN", prefers_onednn)
-    monkeypatch.setattr(linear, "_MIN_ONEDNN_WEIGHTS", 0)
-    monkeypatch.setattr(linear, "_FEW_ROWS", (4, 32))
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", (dtype,))
+    monkeypatch.setattr(dense, "_PREFERS_ONEDNN", prefers_onednn)
+    monkeypatch.setattr(dense, "_MIN_ONEDNN_WEIGHTS", 0)
+    monkeypatch.setattr(dense, "_FEW_ROWS", (4, 32))
     # Elsewhere, torch's own 16-bit matmuls use oneDNN, whose caches are not ours to bound.
     if not prefers_onednn:
         monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)

@@ -12,7 +12,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 import prefillkit
 from prefillkit import ops
 from prefillkit._vllm import fuse, layers, policy
-from prefillkit.models.linear import is_slow
+from prefillkit.models.linear.dense import is_slow
 from tests.vllm.engines import PROMPTS, TOLERANCE, running, words
 
 DENSE, NEXT = "Qwen3_5ForCausalLM", "Qwen3NextForCausalLM"

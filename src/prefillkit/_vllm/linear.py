@@ -11,7 +11,7 @@ from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.utils.torch_utils import direct_register_custom_op
 
-from ..models.linear import fastest_linear, is_slow
+from ..models.linear.dense import fastest_linear, is_slow
 from ..ops.widening_linear import widening_linear
 
 _DECODE_ROWS = 16

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from ..models.packing import bounds_of
+from ..models.bounds import bounds_of
 from ..ops.conv1d_qkv import backward, native
 from ..ops.runtime.pytorch import checks, gradients, indices
 from ..ops.runtime.pytorch.checks import FLOATS

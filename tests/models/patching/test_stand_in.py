@@ -19,7 +19,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
 import prefillkit
-from prefillkit.models import linear
+from prefillkit.models.linear import dense
 from tests.models import tiny
 from tests.models.qwen3_5.tiny import (
     CLOSE,
@@ -73,7 +73,7 @@ def swap_class(module):
 @pytest.mark.parametrize("change", [wrap_instance, wrap_function, swap_class])
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_another_librarys_forward_runs_and_outlasts_unpatch(change, patch_first, monkeypatch):
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", (torch.float32,))
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", (torch.float32,))
     stock, model = build(), prefillkit.patch(build()) if patch_first else build()
     for name in KINDS:
         change(stock.get_submodule(name))
@@ -228,7 +228,7 @@ def test_a_pickle_names_nothing_private_and_stays_strict(family):
 
 
 def test_threads_can_share_a_model(monkeypatch):
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", (torch.bfloat16,))
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", (torch.bfloat16,))
     model = prefillkit.patch(build("Qwen3_5Moe")).bfloat16()
 
     @torch.no_grad()

@@ -13,7 +13,7 @@ import transformers
 from torch import nn
 
 import prefillkit
-from prefillkit.models import linear
+from prefillkit.models.linear import dense
 from tests.models.qwen3_5.tiny import (
     FAMILIES,
     LAYOUTS,
@@ -223,7 +223,7 @@ def test_lora_with_checkpointing(reentrant):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocasts", [False, True])
 def test_16_bit_gradients_are_as_near_to_fp32_as_stocks(dtype, autocasts, monkeypatch):
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", (dtype,))
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", (dtype,))
     models = [model if autocasts else model.to(dtype) for model in pair(initializer_range=0.05)]
     exact, errors = gradients(copy.deepcopy(models[0]).float()), []
     for model in models:
@@ -263,7 +263,7 @@ def test_a_model_compiles_whole_with_gradients(kind):
 
 @pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.nightly)])
 def test_an_exported_program_keeps_its_gradients_or_else_the_kernels(strict, monkeypatch):
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", (torch.float32,))
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", (torch.float32,))
     stock, patched = (nn.Sequential(model.model.layers[0].linear_attn) for model in pair())
     hidden = torch.randn(1, 20, 64)
     program = torch.export.export(patched, (hidden,), strict=strict).module()
@@ -285,7 +285,7 @@ def test_second_derivatives():
 @pytest.mark.parametrize("slow_dtypes", [(), (torch.float32,)])
 @pytest.mark.parametrize("way", ["batched", "batched twice", "vmap"])
 def test_a_batch_of_gradients(way, slow_dtypes, monkeypatch):
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", slow_dtypes)
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", slow_dtypes)
     hidden, directions = torch.randn(1, 20, 64, requires_grad=True), torch.randn(3, 1, 20, 64)
 
     def slopes(model):

@@ -19,16 +19,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
-from ..ops.runtime.pytorch import gradients
-from ..ops.runtime.pytorch.registration import register
-from ..ops.runtime.torch_private import has_avx512, has_avx512_bf16, onednn_has, onednn_linear
-from ..ops.widening_linear import widening_linear
-from .patching.classes import stock_class
-from .patching.derivatives import is_plain_tensor, needs_other_derivatives
-from .patching.pickles import moved_names
-from .patching.stand_in import StandIn
-
-__getattr__ = moved_names(__name__)
+from ...ops.runtime.pytorch import gradients
+from ...ops.runtime.pytorch.registration import register
+from ...ops.runtime.torch_private import has_avx512, has_avx512_bf16, onednn_has, onednn_linear
+from ...ops.widening_linear import widening_linear
+from ..patching.classes import stock_class
+from ..patching.derivatives import is_plain_tensor, needs_other_derivatives
+from ..patching.stand_in import StandIn
 
 #: With fewer rows, a faster matmul saves less than it costs to call or to widen for.
 MIN_ROWS = 16

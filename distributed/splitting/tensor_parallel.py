@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ...models.checkpoints.filling import Cut
-from ...models.experts import WholeExperts
+from ...models.linear.experts import WholeExperts
+from ...models.linear.packed import PackedLinear
 from ...models.patching.modules import has_stock_forward, is_stock
 from ...models.patching.tokenwise import TokenwiseHook
-from ...models.quantized import PackedLinear
 from ...ops.runtime.torch_private import hooks, own_parameters
 from ..checksums import contents
 from ..collectives import gather_in_decode, sum_in_decode

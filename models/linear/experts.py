@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.runtime.torch_private import own_modules, own_parameters
-from .quantized import Format, PackedLinear, Shape
+from ...ops.runtime.torch_private import own_modules, own_parameters
+from .packed import Format, PackedLinear, Shape
 
 #: DeepSeek's names for an expert's gate, up and down projections.
 MATRICES = ("w1", "w3", "w2")

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..models import deepseek_v4
-from ..models.checks import check_choice
-from ..models.patching.wrappers import inside_peft
-from ..models.versions import OLDEST, check_transformers_version
-from .mesh import DIMENSIONS
-from .plan import SPLITS
-from .replica import Replica
+from ...models import deepseek_v4
+from ...models.patching.wrappers import inside_peft
+from ...models.plain_values import check_choice
+from ...models.versions import OLDEST, check_transformers_version
+from ..mesh import DIMENSIONS
+from ..plan import SPLITS
+from ..replica import Replica
 
 if TYPE_CHECKING:
-    from .models.family import Family
+    from .family import Family
 
 # transformers' class name -> the package under `models` whose FAMILY adapts it.
 _FAMILIES = {
@@ -65,8 +65,8 @@ def parallelize(
     check_choice("split", split, SPLITS)
 
     family = family_of(name)
-    from .models.install import install
-    from .models.new_releases import check_split_layers
+    from .install import install
+    from .new_releases import check_split_layers
 
     check_choice("exchange", exchange, family.exchanges)
     check_split_layers(name, inner, family, exchange)
@@ -84,7 +84,7 @@ def replica_of(mesh: object) -> Replica:
 def family_of(class_name: str) -> "Family":
     package = _FAMILIES[class_name]
     check_transformers_version(_OLDEST_TRANSFORMERS[package])
-    family: Family = import_module(f".models.{package}", __package__).FAMILY
+    family: Family = import_module(f".{package}", __package__).FAMILY
     return family
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from ...models.checkpoints.files import Files
 from ...models.checkpoints.filling import held_bytes
 from ...models.checkpoints.quantization import Quantization
-from ...models.experts import WholeExperts, stacked_experts
-from ...models.quantized import FP4
+from ...models.linear.experts import WholeExperts, stacked_experts
+from ...models.linear.packed import FP4
 from ..replica import Replica, lone_group
 from .checkpoint import Checkpoint
 from .expert_parallel import own_experts

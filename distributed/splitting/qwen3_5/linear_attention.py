@@ -17,8 +17,8 @@ from ....models.qwen3_5.padding import (
     padding_first,
     with_shut_gates,
 )
+from ...backward_pass import refuse_gradients
 from ...convolution import cp_causal_conv1d_qkv
-from ...gradients import refuse_gradients
 from ...plan import plan_prefill
 from ...split_rule import SplitRule
 from ..family import Prefill

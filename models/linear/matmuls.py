@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..ops.runtime.torch_private import grouped_mm
-from .linear import MIN_ROWS, fastest_linear, is_slow
-from .patching.stand_in import StandIn
+from ...ops.runtime.torch_private import grouped_mm
+from ..patching.stand_in import StandIn
+from .dense import MIN_ROWS, fastest_linear, is_slow
 
 
 class Fp32Matmuls(StandIn):

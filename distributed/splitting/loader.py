@@ -21,9 +21,9 @@ from ...models.checkpoints import config
 from ...models.checkpoints.files import Files
 from ...models.checkpoints.filling import Cut, fill, held_bytes
 from ...models.checkpoints.weight import Weight
-from ...models.checks import as_flag, check_choice
-from ...models.experts import is_packed, stacked_experts
-from ...models.quantized import Format, PackedLinear, pack_linear
+from ...models.linear.experts import is_packed, stacked_experts
+from ...models.linear.packed import Format, PackedLinear, pack_linear
+from ...models.plain_values import as_flag, check_choice
 from ..plan import SPLITS
 from ..replica import Replica
 from .checkpoint import Checkpoint

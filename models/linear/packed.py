@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..ops.packed_linear import packed_linear, reference
-from ..ops.runtime.torch_private import hooks
-from .patching.derivatives import needs_gradients
+from ...ops.packed_linear import packed_linear, reference
+from ...ops.runtime.torch_private import hooks
+from ..patching.derivatives import needs_gradients
 
 FP8, FP4 = torch.float8_e4m3fn, torch.int8
 BLOCKS = reference.BLOCKS

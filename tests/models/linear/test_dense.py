@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from prefillkit.models import linear
+from prefillkit.models.linear import dense
 
 HALVES = (torch.bfloat16, torch.float16)
 
 
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", HALVES)
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", HALVES)
     torch.manual_seed(0)
     with torch.no_grad():
         yield
@@ -22,14 +22,14 @@ def on_any_cpu(monkeypatch):
 
 @pytest.fixture
 def widened_calls(monkeypatch):
-    calls, product = [], linear._product
-    monkeypatch.setattr(linear, "_product", lambda *a: (calls.append(a), product(*a))[1])
+    calls, product = [], dense._product
+    monkeypatch.setattr(dense, "_product", lambda *a: (calls.append(a), product(*a))[1])
     return calls
 
 
 def pair(outputs=8, dtype=torch.bfloat16, bias=True):
     stock = nn.Linear(24, outputs, bias, dtype=dtype)
-    linear.reroute_linears(widened := copy.deepcopy(stock))
+    dense.reroute_linears(widened := copy.deepcopy(stock))
     return stock, widened
 
 
@@ -64,11 +64,11 @@ def onednn_calls(monkeypatch):
     """The operands of each call, on any chip and for a weight of any size."""
     if not torch.backends.mkldnn.is_available():
         pytest.skip("torch lacks oneDNN")
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", (*HALVES, torch.float32))
-    monkeypatch.setattr(linear, "_PREFERS_ONEDNN", True)
-    monkeypatch.setattr(linear, "_MIN_ONEDNN_WEIGHTS", 0)
-    calls, multiply = [], linear._onednn
-    monkeypatch.setattr(linear, "_onednn", lambda *a: (calls.append(a), multiply(*a))[1])
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", (*HALVES, torch.float32))
+    monkeypatch.setattr(dense, "_PREFERS_ONEDNN", True)
+    monkeypatch.setattr(dense, "_MIN_ONEDNN_WEIGHTS", 0)
+    calls, multiply = [], dense._onednn
+    monkeypatch.setattr(dense, "_onednn", lambda *a: (calls.append(a), multiply(*a))[1])
     return calls
 
 
@@ -81,7 +81,7 @@ def test_onednn_gets_only_dense_weights(dtype, layout, tokens, onednn_calls):
     # Every sum of these is exact.
     x, weight, bias, grad = (LAYOUTS[layout](torch.randint(-1, 2, s).to(dtype)) for s in shapes)
     layer, results = nn.Linear(24, 20), []
-    linear.reroute_linears(layer)
+    dense.reroute_linears(layer)
     for cast in (lambda t: t, torch.Tensor.double):
         layer.weight, layer.bias = nn.Parameter(cast(weight)), nn.Parameter(cast(bias[0]))
         inputs = [cast(x).detach().requires_grad_(), layer.weight, layer.bias]
@@ -97,7 +97,7 @@ def test_onednn_gets_only_dense_weights(dtype, layout, tokens, onednn_calls):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_onednn_sees_few_shapes_and_little_padding(dtype, onednn_calls):
     layer = nn.Linear(24, 20, dtype=dtype)
-    linear.reroute_linears(layer)
+    dense.reroute_linears(layer)
     for tokens in range(513, 1025, 7):
         with torch.enable_grad():
             layer(torch.ones(tokens, 24, dtype=dtype, requires_grad=True)).sum().backward()
@@ -113,8 +113,8 @@ def test_onednn_can_be_switched_off(onednn_calls, monkeypatch):
 
 def test_padded_results_suit_the_compiler(onednn_calls):
     x, weight, grad = torch.randn(70, 24), torch.randn(20, 24), torch.randn(70, 20)
-    torch.library.opcheck(linear._fp32_linear, (x, weight, None))
-    torch.library.opcheck(linear._fp32_weight_gradient, (grad, x))
+    torch.library.opcheck(dense._fp32_linear, (x, weight, None))
+    torch.library.opcheck(dense._fp32_weight_gradient, (grad, x))
     assert onednn_calls
 
 
@@ -134,7 +134,7 @@ def test_other_calls_are_left_to_torch(widened_calls, monkeypatch):
     pair(dtype=torch.float32)[1](x.float())
     widened.weight = Marked(widened.weight)
     widened(x)
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", ())
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", ())
     pair()[1](x)
     assert not widened_calls
 
@@ -144,7 +144,7 @@ def test_other_calls_are_left_to_torch(widened_calls, monkeypatch):
 def test_gradients_are_rounded_once_too(trained, lead, widened_calls):
     layer, results = nn.Linear(24, 20, dtype=torch.bfloat16), []
     exact, x, grad = copy.deepcopy(layer).double(), torch.randn(*lead, 24), torch.randn(*lead, 20)
-    linear.reroute_linears(layer)
+    dense.reroute_linears(layer)
     for module in (layer, exact):
         given = {"x": x.bfloat16().to(module.weight.dtype), **dict(module.named_parameters())}
         for name, tensor in given.items():
@@ -159,7 +159,7 @@ def test_gradients_are_rounded_once_too(trained, lead, widened_calls):
 
 def test_second_derivatives_and_compiled_gradients():
     stock, x = nn.Linear(24, 20, dtype=torch.float16), torch.randn(32, 24).half().requires_grad_()
-    linear.reroute_linears(widened := copy.deepcopy(stock))
+    dense.reroute_linears(widened := copy.deepcopy(stock))
 
     @torch.enable_grad()
     def slope_of_the_slope(layer):
@@ -192,7 +192,7 @@ def test_it_compiles_to_one_operator():
         assert torch.equal(compiled(x), widened(x))
     (graph,) = graphs
     assert "prefillkit._fp32_linear" in graph.code
-    torch.library.opcheck(linear._fp32_linear, (x, widened.weight.data, widened.bias.data))
+    torch.library.opcheck(dense._fp32_linear, (x, widened.weight.data, widened.bias.data))
 
 
 @pytest.mark.parametrize(
@@ -208,9 +208,9 @@ def test_it_compiles_to_one_operator():
 def test_emulated_bf16_counts_as_slow(has_bf16, environment, slow, monkeypatch):
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
-    monkeypatch.setattr(linear, "has_avx512", lambda: True)
-    monkeypatch.setattr(linear, "has_avx512_bf16", lambda: has_bf16)
-    assert (torch.bfloat16 in linear._dtypes_without_a_kernel()) == slow
+    monkeypatch.setattr(dense, "has_avx512", lambda: True)
+    monkeypatch.setattr(dense, "has_avx512_bf16", lambda: has_bf16)
+    assert (torch.bfloat16 in dense._dtypes_without_a_kernel()) == slow
 
 
 def test_torch_still_has_the_private_queries():

@@ -14,9 +14,9 @@ from transformers import Cache
 
 from ....models.deepseek_v4 import speculative
 from ....models.deepseek_v4.draft import Draft, DraftOutput, Weights, target_in
-from ....models.experts import is_packed
+from ....models.linear.experts import is_packed
+from ....models.linear.packed import Format
 from ....models.patching.wrappers import inside_peft
-from ....models.quantized import Format
 from ....models.tiny import shrink
 from ....models.versions import check_on_untested_release
 from ...replica import Fields

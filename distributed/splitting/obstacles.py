@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from ...models.experts import WholeExperts
+from ...models.linear.experts import WholeExperts
+from ...models.linear.packed import PackedLinear
 from ...models.patching.classes import class_name
 from ...models.patching.modules import hook_reads_results, is_stock
 from ...models.patching.wrappers import is_in_layers
-from ...models.quantized import PackedLinear
 from ...ops.runtime.torch_private import hooks, own_parameters
 from .comparison import describe
 

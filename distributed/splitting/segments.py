@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ..backward_pass import refuse_gradients
 from ..collectives import all_gather_uneven
-from ..gradients import refuse_gradients
 from ..plan import cut, pieces_by_rank, plan_prefill
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models.experts import WholeExperts
-from ...models.quantized import Format
+from ...models.linear.experts import WholeExperts
+from ...models.linear.packed import Format
 from ..collectives import all_to_all, sum_in_decode
 from ..replica import Replica
 from .family import Forwards

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...models.experts import WholeExperts
-from ...models.quantized import PackedLinear
+from ...models.linear.experts import WholeExperts
+from ...models.linear.packed import PackedLinear
 from ...ops.runtime.torch_private import own_buffers, own_modules, own_parameters, version_of
 from ..checksums import as_bytes, contents
 from ..replica import RankMismatchError, Replica

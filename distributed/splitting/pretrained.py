@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..models.versions import check_transformers_version
-from .model_families import replica_of
+from ...models.versions import check_transformers_version
+from .supported import replica_of
 
 
 def from_pretrained(
@@ -47,8 +47,8 @@ def from_pretrained(
     fields = {name: repr(value) for name, value in options.items()}
     with replica.call("from_pretrained", lambda: fields, interruptible=True):
         check_transformers_version()
-        from ..models.checkpoints.files import Files
-        from .models.loader import load
+        from ...models.checkpoints.files import Files
+        from .loader import load
 
         files = Files(name_or_folder, revision, token, cache_dir)
         return load(files, replica, dtype, expert_parallel, split, exchange)

@@ -13,7 +13,7 @@ from ...models.checkpoints.matching import Names, match_names, match_weights
 from ...models.checkpoints.quantization import quantization_in
 from ...models.checkpoints.shards import Shards
 from ...models.checkpoints.weight import Weight
-from ..model_families import class_for, family_of
+from .supported import class_for, family_of
 
 
 class Checkpoint:

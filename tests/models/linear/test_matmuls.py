@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import prefillkit
-from prefillkit.models import linear
+from prefillkit.models.linear import dense
 from tests.models.qwen3_5.tiny import (
     build,
     ids,
@@ -20,7 +20,7 @@ MATMULS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::_grouped_mm"}
 
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch):
-    monkeypatch.setattr(linear, "_SLOW_DTYPES", (torch.bfloat16,))
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", (torch.bfloat16,))
 
 
 def matmul_dtypes(model, tokens):

@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 from ..ops.runtime.pytorch.gradients import wanted
 from .collectives import all_gather
-from .devices import message_device
+from .host_and_device import message_device
 from .plan import PrefillPlan, checked_group
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from ...models.caches import CACHE_KEYWORD
-from ...models.checks import check_token_ids
 from ...models.patching.arguments import unknown_arguments
 from ...models.patching.call import CACHE_NAMES, Call
 from ...models.patching.decoder import gap_refusal
@@ -18,9 +17,10 @@ from ...models.patching.markers import MARKERS, read_layout
 from ...models.patching.modules import is_stock
 from ...models.patching.stand_in import fallbacks_of, stand_in_of
 from ...models.patching.tracing import refuse_where
+from ...models.plain_values import check_token_ids
 from ...models.rope import depends_on_length
 from ...ops.runtime.torch_private import in_forward_mode
-from ..gradients import refuse_gradients
+from ..backward_pass import refuse_gradients
 from .entry import KEPT_ROWS, Entry
 from .expert_parallel import split_experts
 from .family import Parallelism, Prefill, replaced_forwards
