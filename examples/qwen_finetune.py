@@ -89,7 +89,7 @@ def main() -> None:
         prefillkit.patch(model)
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
     # Linear attention needs seq_idx. Restarts in position_ids separate only the full attention.
-    packed = transformers.DataCollatorWithFlattening(return_seq_idx=True)  # type: ignore[no-untyped-call]
+    packed = transformers.DataCollatorWithFlattening()  # type: ignore[no-untyped-call]
     with tempfile.TemporaryDirectory() as scratch:
         arguments = transformers.TrainingArguments(
             scratch,
