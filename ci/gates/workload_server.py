@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from pathlib import Path
+from resource import RUSAGE_SELF, getrusage
 from types import SimpleNamespace
 from typing import Any
 
@@ -26,6 +27,7 @@ LACKING = "lacking"
 _LEAST_SECONDS = 0.002
 #: A call that is this long hardly depends on its pages, or on what the caches held.
 _LONG_SECONDS = 0.015
+_MOST_ATTEMPTS, _FEW_FAULTS = 8, 50
 _CORES = os.sched_getaffinity(0)
 _SCHEDULER = Path("/proc/thread-self/schedstat")
 
@@ -75,13 +77,19 @@ def _seconds(workload: Any, repeats: int, device: torch.device) -> float:
 
 
 def _time(workload: Any, expected: float, device: torch.device) -> float:
-    if expected < _LONG_SECONDS:
+    if expected < _LONG_SECONDS and torch.get_num_threads() == 1:
         # Onto other pages: which ones a process gets can change its time by a quarter.
         vars(workload).update(tree_map_only(torch.Tensor, torch.clone, vars(workload)))
         ctypes.CDLL(None).malloc_trim(0)
-        workload.run()
-    repeats = max(1, round(_LEAST_SECONDS / expected))
-    return min(_seconds(workload, repeats, device) for _ in range(1 + (expected < _LONG_SECONDS)))
+    repeats, times = max(1, round(_LEAST_SECONDS / expected)), list[float]()
+    # Page faults can triple a time, and the heap takes several calls to stop growing.
+    while len(times) < _MOST_ATTEMPTS:
+        faults = getrusage(RUSAGE_SELF).ru_minflt
+        times.append(_seconds(workload, repeats, device))
+        warm = len(times) > 1 or expected >= _LONG_SECONDS
+        if warm and getrusage(RUSAGE_SELF).ru_minflt - faults <= _FEW_FAULTS:
+            break
+    return min(times)
 
 
 def main(device_type: str) -> None:
