@@ -13,7 +13,8 @@ _REACH = (
     (("*cuda*", "ci/gpu/*", "ci/build/nvcc_alone.py"), {"cuda"}),
     (("*ascend*", "*aclnn*", "ci/emulators/cann/*"), {"ascend"}),
     # What fills in a backend's arguments, and what judges its results.
-    (("ops/*/native.py", "ops/runtime/library/*", "ops/*cases*"), {"cuda", "ascend"}),
+    (("ops/*/native.py", "ops/runtime/library/*"), {"cuda", "ascend"}),
+    (("ops/*cases.py", "ops/*/workloads.py", "ops/runtime/gating/*"), {"cuda", "ascend"}),
     (("ops/*.py", "ops/*/cpu/*", "models/*", "distributed/*", "src/*", "tests/*/*"), set[str]()),
     (("tests/test_*", "benchmarks/*", "examples/*.py", "docs/*", "*.md"), set[str]()),
     (("ci/publish/*", "ci/release/*", "docker/*", ".github/*"), set[str]()),
