@@ -24,6 +24,9 @@ from .workload_server import LACKING
 _SITTINGS = 3
 #: These take another path through their kernel than its headline does.
 _OTHER_PATHS = ("norm/27B", "norm_backward/27B", "packed/flash-fp8-1", "packed/flash-fp4-48")
+#: Slowdowns that are the price of something better, as {("0.4.0", "conv/27B-tp2"): 1.2}. Each
+#: raises that workload's limit, against wheels of that version alone.
+ACCEPTED: dict[tuple[str, str], float] = {}
 #: The limit and the threads of each kind of comparison. Only one thread's time can be told apart
 #: from a busy machine's, so two threads are there just to show that a kernel still uses both.
 _KINDS = {"kernel": (LIMIT, 1), "model": (LIMIT, 1), "call": (CALL_LIMIT, 1), "threads": (1.5, 2)}
@@ -78,7 +81,9 @@ def compare(
     wheel: Path, previous: Path, trials: Sequence[tuple[str, str]], device_type: str
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """A result for each kind and workload in `trials` that both have, and the names of the rest."""
-    comparisons, same = {trial: Comparison(_KINDS[trial[0]][0]) for trial in trials}, {}
+    costs = {name: cost for (of, name), cost in ACCEPTED.items() if f"-{of}-" in previous.name}
+    comparisons = {(k, name): Comparison(_KINDS[k][0] * costs.get(name, 1)) for k, name in trials}
+    same = {}
     for _ in range(_SITTINGS):
         if not (undecided := [trial for trial, each in comparisons.items() if not each.cleared]):
             break

@@ -116,8 +116,10 @@ def compare(tmp_path, monkeypatch):
     )
 
 
-def test_each_side_runs_its_own_wheel_and_what_the_previous_lacks_is_left_out(compare):
-    old, new = "slower = changed = 1, 0.0", "slower = 1.15, 0.0; changed = new = 1, -0.0"
+def test_each_side_runs_its_own_wheel_and_what_the_previous_lacks_is_left_out(compare, monkeypatch):
+    accepted = {("0.1.0", "changed"): 1.3, ("0.0.9", "slower"): 1.3}
+    monkeypatch.setattr(regression, "ACCEPTED", accepted)
+    old, new = "slower = changed = 1, 0.0", "slower = 1.15, 0.0; changed = new = 1.3, -0.0"
     (slower, changed), lacking = compare(new, old, "new", "slower", "changed")
     assert (slower["passed"], slower["same"], slower["ratio"]) == (False, True, pytest.approx(1.15))
     assert (changed["passed"], changed["same"]) == (True, False)
