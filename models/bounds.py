@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..ops.runtime.pytorch.checks import MOST_ENTRIES
 from ..ops.runtime.torch_private import promise
 
 
@@ -11,6 +12,7 @@ def bounds_at(starts: Tensor) -> Tensor:
     bounds = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero()[:, 0]
     if torch.compiler.is_compiling():
         promise(bounds.shape[0] >= 2)
+        promise(bounds.shape[0] <= MOST_ENTRIES)
     return bounds
 
 

@@ -98,7 +98,7 @@ class SplitDecoder(Entry):
         if layout.starts is not None:
             raise ValueError(_PACKED)
         reason = self.model._parallelism.family.cannot_skip_gaps
-        if reason and layout.valid is not None:
+        if reason and layout.valid is not None and not call.has_prepared_mask:
             refuse_where(layout.gap_ends(), gap_refusal(reason))
         return layout
 

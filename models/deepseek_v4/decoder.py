@@ -23,8 +23,9 @@ class SparseDecoder(DecoderStandIn):
         reasons = (reason_for_stock(layer.self_attn) for layer in self.layer.layers)
         return obstacle_to_sparse(call) or next(filter(None, reasons), None)
 
-    def cannot_skip_gaps(self, call: Call, layout: Layout) -> str:
-        return COUNTS_PADDING
+    def cannot_skip_gaps(self, call: Call, layout: Layout) -> str | None:
+        # A caller's own mask sets the window itself.
+        return None if call.has_prepared_mask else COUNTS_PADDING
 
     def run_batch(self, call: Call, layout: Layout) -> Any:
         if isinstance(call.mask, torch.Tensor) and call.mask.ndim == 2:
@@ -37,6 +38,9 @@ class SparseDecoder(DecoderStandIn):
         # A split prefill has forwards of its own in the layers, and they need no masks.
         if isinstance(call.mask, dict) and all(each is None for each in call.mask.values()):
             return self.stock(**call.given)
+        is_4d = isinstance(call.mask, torch.Tensor) and call.mask.ndim == 4
+        if is_4d and set(call.config.layer_types) != {"sliding_attention"}:
+            raise ValueError("attention_mask is 4-D, and DeepSeek-V4's compressors take a 2-D one")
         if reason := _reason_for_stock(call):
             self.fall_back(reason)
             return self.stock(**call.given)

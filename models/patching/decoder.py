@@ -13,7 +13,7 @@ from .call import Call, by_name, positional_names
 from .fallbacks import Fallbacks
 from .layout import Layout
 from .markers import MARKERS, read_layout
-from .one_by_one import run_one_by_one
+from .one_by_one import run_in_groups
 from .stand_in import StandIn
 from .tracing import is_opaque, may_hold, refuse_where
 from .wrappers import is_sharded
@@ -44,7 +44,7 @@ class DecoderStandIn(StandIn):
         if layout.valid is not None and (reason := self.cannot_skip_gaps(call, layout)):
             gaps = layout.gap_ends()
             if call.needs_cache or is_opaque(gaps):
-                refuse_where(gaps, gap_refusal(reason))
+                refuse_where(gaps, f"{gap_refusal(reason)}, or use_cache=False")
             elif may_hold(gaps):
                 return self.one_by_one(call, layout, f"padding between tokens with {reason}")
         return self.run_batch(call.changed(*MARKERS), layout)
@@ -71,13 +71,15 @@ class DecoderStandIn(StandIn):
     def one_by_one(self, call: Call, layout: Layout, subject: str) -> Any:
         if unknown := unknown_arguments(call.given):
             raise ValueError(f"the sequences cannot be kept apart because of {unknown}")
-        if call.option("output_attentions") or not isinstance(call.mask, Tensor | None):
-            raise ValueError(f"{subject} cannot have output_attentions, or a prepared mask")
+        if call.option("output_attentions"):
+            raise ValueError("output_attentions needs these sequences in rows of their own")
+        if not isinstance(call.mask, Tensor | None):
+            raise ValueError(f"a prepared attention_mask cannot be cut up for {subject}")
         if is_sharded(self.layer):
             # Ranks would call each layer a different number of times.
             raise ValueError(f"{subject} cannot run on a sharded model")
         self.fallbacks.tell(f"prefillkit runs one sequence at a time because of {subject}")
-        return run_one_by_one(call, layout, self.run)
+        return run_in_groups(call, layout, lambda each, _: self.run(**each.given))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -87,7 +89,7 @@ class DecoderStandIn(StandIn):
 def gap_refusal(reason: str) -> str:
     return (
         f"attention_mask has padding between a sequence's tokens, which {reason} cannot skip; "
-        "expected padding only on the left of a cached sequence, or use_cache=False"
+        "expected padding only on the left of a sequence"
     )
 
 

@@ -1,6 +1,6 @@
 """The one reader of what a call says about its sequences: any marker, and all must agree."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,9 +9,9 @@ from torch.nn.functional import pad
 from ...ops.runtime.pytorch.checks import check_tensor
 from .call import Call
 from .layout import Layout
-from .prepared_masks import check_apart, read_prepared
+from .prepared_masks import check_apart, prepared_masks, read_prepared
 from .tracing import is_compiling, is_opaque, may_break_graph, may_hold, refuse_where
-from .wrappers import prompt_learning_keywords
+from .wrappers import has_activated_lora, prompt_learning_keywords
 
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k")
 #: The keywords that say nothing but where sequences lie.
@@ -41,8 +41,8 @@ def read_layout(call: Call) -> Layout:
 
 
 def _may_be_marked(call: Call) -> bool:
-    mask = call.mask
-    is_masked = isinstance(mask, Tensor) and (mask.ndim == 4 or mask.dtype != torch.bool)
+    may_be_numbered = isinstance(call.mask, Tensor) and call.mask.dtype != torch.bool
+    is_masked = may_be_numbered or bool(prepared_masks(call))
     return call.tokens.shape[1] > 1 and (is_masked or call.positions is not None or _is_told(call))
 
 
@@ -51,16 +51,16 @@ def _is_told(call: Call) -> bool:
 
 
 def _read(call: Call) -> Layout:
-    tokens, mask = call.tokens, call.mask
+    tokens, masks = call.tokens, prepared_masks(call)
     length = tokens.shape[1]
     padding = _padding_mask(call)
     valid = None if padding is None else padding != 0
     numbers = None if padding is None or padding.dtype == torch.bool else padding[:, -length:]
-    if isinstance(mask, Tensor) and mask.ndim == 4:
-        valid, numbers = read_prepared(call)
+    # `generate` prepares a mapping for each compiled step.
+    if masks and (length > 1 or masks[0] is call.mask):
+        valid, numbers = read_prepared(call, masks[0])
     valid = valid if valid is not None and may_hold(~valid) else None
-    if length > 1 and call.given.get("inputs_embeds") is not None and not is_opaque(tokens):
-        _refuse_virtual_tokens()
+    has_virtual_tokens = length > 1 and _has_virtual_tokens(call)
     if not _may_be_marked(call):
         return Layout(valid)
 
@@ -68,21 +68,29 @@ def _read(call: Call) -> Layout:
     later = _later_starts(call, row, numbers)
     if not may_hold(later):
         return Layout(valid)
-    is_hidden = is_opaque(later) and not _is_told(call)
-    if call.cache is not None or (is_hidden and (call.needs_cache or not is_compiling())):
-        refuse_where(later, _WITH_CACHE)
-        return Layout(valid)
-    if not call.option("is_causal", True):
-        refuse_where(later, "packed sequences came with is_causal=False, which ignores them")
+    if refusal := _VIRTUAL_TOKENS if has_virtual_tokens else _refusal(call, is_opaque(later)):
+        refuse_where(later, refusal)
         return Layout(valid)
 
     starts = later | (row.real & ~row.follows)
     layout = Layout(valid, pad(starts[:, 1:], (1, 0), value=True))
-    if _is_told(call):
-        for each in mask.values() if isinstance(mask, Mapping) else [mask]:
-            if isinstance(each, Tensor) and each.ndim == 4:
-                check_apart(each, layout.numbers(), row.real & ~_filler(call))
+    for mask in masks if _is_told(call) else ():
+        check_apart(mask, layout.numbers(), row.real & ~_filler(call))
     return layout
+
+
+def _refusal(call: Call, is_traced: bool) -> str | None:
+    """Why this call must not be packed."""
+    is_hidden = is_traced and not _is_told(call)
+    if is_hidden and not is_compiling():
+        return "an exported program takes packed sequences only with cu_seq_lens_q or seq_idx"
+    if call.cache is not None or (is_hidden and call.needs_cache):
+        return _WITH_CACHE
+    if not call.option("is_causal", True):
+        return "packed sequences came with is_causal=False, which ignores them"
+    if has_activated_lora(call.decoder):
+        return "packed sequences came with activated LoRA, which finds one invocation in a row"
+    return None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -136,7 +144,7 @@ def _later_starts(call: Call, row: _Neighbours, mask_numbers: Tensor | None) -> 
         masked = row.changes(mask_numbers)
         if not told:
             later = masked
-        elif call.mask.ndim == 2:
+        elif not call.has_prepared_mask:
             # A mask of ones and zeros marks nothing.
             message = f"attention_mask and {told[0][0]} mark different sequences"
             refuse_where(masked.any() & (masked != later) & ~filler, message)
@@ -177,7 +185,8 @@ def _restarts_and_jumps(positions: object, row: _Neighbours) -> tuple[Tensor, Te
     positions = positions.to(row.real.device)
     if positions.ndim == 3 and len(positions) != 4:
         # These repeat and go back within an image. Only a sequence's first token has all zeros.
-        return row.follows & (positions == 0).all(0), torch.zeros_like(row.real)
+        is_first = (positions == 0).all(0) & (row.steps(positions.amax(0)) <= 0)
+        return row.follows & is_first, torch.zeros_like(row.real)
     # Of four, the first counts plain tokens.
     text = positions[0] if positions.ndim == 3 else positions
     steps = row.steps(text)
@@ -224,14 +233,24 @@ def _filler(call: Call) -> Tensor:
     return tokens < 0
 
 
-def _refuse_virtual_tokens() -> None:
-    """The markers are read from PEFT's own call, since it drops some and leaves others short."""
-    if (given := prompt_learning_keywords()) is None:
-        return
-    if any(given.get(name) is not None for name in (*BOUNDS, "seq_idx")):
+def _has_virtual_tokens(call: Call) -> bool:
+    if call.given.get("inputs_embeds") is None:
+        return False
+    is_tuned, is_marked = _prompt_tuning(torch.compiler.is_compiling())
+    if is_marked:
         raise ValueError(_VIRTUAL_TOKENS)
-    mask, positions = given.get("attention_mask"), given.get("position_ids")
-    if isinstance(mask, Tensor) and mask.ndim == 2:
-        refuse_where(_Neighbours(mask, mask != 0).changes(mask.float()), _VIRTUAL_TOKENS)
-    elif mask is None and isinstance(positions, Tensor) and positions.ndim == 2:
-        refuse_where(positions.diff() <= 0, _VIRTUAL_TOKENS)
+    return bool(is_tuned)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _prompt_tuning(is_traced: bool) -> tuple[bool, bool]:
+    """Whether PEFT has put tokens in front, and whether it has dropped or spoilt a marker."""
+    if (given := prompt_learning_keywords()) is None:
+        return False, False
+    if any(given.get(name) is not None for name in (*BOUNDS, "seq_idx")):
+        return True, True
+    positions = given.get("position_ids")
+    if given.get("attention_mask") is not None or not isinstance(positions, Tensor):
+        return True, False
+    # A graph would never see the positions of later calls.
+    return True, is_traced or bool((positions.diff() <= 0).any())

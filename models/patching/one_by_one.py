@@ -1,4 +1,4 @@
-"""A decoder on one sequence at a time, for what its layers cannot keep apart themselves."""
+"""A decoder on a batch's sequences one at a time, or a few at a time."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -16,19 +16,37 @@ _PER_TOKEN = {"input_ids": 0, "inputs_embeds": 0, "ple_input_ids": 0, "position_
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def run_one_by_one(call: Call, layout: Layout, run: Callable[..., Any]) -> Any:
-    """The outputs are laid out as the batch is, with zeros for padding. There is no cache."""
+def run_in_groups(
+    call: Call, layout: Layout, run: Callable[[Call, Layout], Any], most_tokens: int = 0
+) -> Any:
+    """The outputs are laid out as the batch is, with zeros for padding. There is no cache.
+
+    Args:
+        most_tokens: sequences share a row up to this length.
+    """
     (batch, length), device = call.tokens.shape[:2], call.tokens.device
     rows = range(0, batch * length + 1, length)
     bounds = rows if layout.starts is None else layout.bounds().tolist()
-    places = [torch.arange(start, end, device=device) for start, end in pairwise(bounds)]
-    if layout.valid is not None:
-        places = [each[layout.valid.flatten()[each]] for each in places]
-    places = [each for each in places if len(each)]
+    groups: list[Tensor] = []
+    for start, end in pairwise(bounds):
+        places = torch.arange(start, end, device=device)
+        places = places if layout.valid is None else places[layout.valid.flatten()[places]]
+        if groups and start % length and len(groups[-1]) + len(places) <= most_tokens:
+            groups[-1] = torch.cat([groups[-1], places])
+        else:
+            groups.append(places)
+    groups = [each for each in groups if len(each)]
 
-    plain = call.changed(*MARKERS, use_cache=False, return_dict=True).given
-    results = [run(**plain | _own_arguments(call, each)) for each in places]
-    order = torch.cat(places)
+    plain = call.changed(*MARKERS, use_cache=False, return_dict=True)
+    starts = layout.starts if most_tokens else None
+    results = [
+        run(
+            plain.changed(**_own_arguments(call, places)),
+            Layout(None, None if starts is None else starts.flatten()[None, places]),
+        )
+        for places in groups
+    ]
+    order = torch.cat(groups)
 
     def merged(parts: list[Any]) -> Any:
         if isinstance(parts[0], tuple):

@@ -18,7 +18,7 @@ from .modules import is_stock
 from .stand_in import StandIn, is_in_place, stand_in_of
 from .tracing import refuse_where
 
-_GRIDS = ("image_grid_thw", "video_grid_thw")
+GRIDS = ("image_grid_thw", "video_grid_thw")
 
 
 class OuterModel(StandIn):
@@ -32,27 +32,26 @@ class OuterModel(StandIn):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         decoder = self.layer.get_decoder()
-        call = Call(decoder, kwargs)
-        is_unpatched = stand_in_of(decoder) is None
-        has_images = any(kwargs.get(name) is not None for name in _GRIDS)
-        if not (is_unpatched or has_images or call.option("output_router_logits")):
+        refusal = _refusal(self.layer, decoder)
+        # It makes positions for images, and for embeddings from those of an earlier call.
+        makes_positions = hasattr(self.layer, "get_rope_index") and any(
+            kwargs.get(name) is not None for name in (*GRIDS, "inputs_embeds")
+        )
+        if not (refusal or makes_positions or Call(decoder, kwargs).option("output_router_logits")):
             return self.stock(*args, **kwargs)
-        given = by_name(positional_names(self.layer), args, kwargs)
-        if given is None or (layout := read_layout(call := Call(decoder, given))).starts is None:
+        if (given := by_name(positional_names(self.layer), args, kwargs)) is None:
             return self.stock(*args, **kwargs)
-        if is_unpatched:
-            message = "packed sequences came to a decoder with another library's forward"
-            refuse_where(layout.later_starts(), message)
-            return self.stock(*args, **kwargs)
-
-        if isinstance(call.mask, Tensor) and call.mask.ndim == 2:
-            # The routers' loss would weigh each token by its number in the mask.
-            given["attention_mask"] = call.mask != 0
-        if given.get("seq_idx") is None:
-            given["seq_idx"] = layout.numbers()
-        has_grids = call.positions is not None and call.positions.ndim == 3
-        if has_images and not has_grids and hasattr(self.layer, "get_rope_index"):
-            given["position_ids"] = _grid_positions(self.layer, given, layout)
+        layout = read_layout(call := Call(decoder, given))
+        if layout.starts is not None and refusal:
+            refuse_where(layout.later_starts(), f"packed sequences came to {refusal}")
+        elif layout.starts is not None:
+            if call.mask is not None and not call.has_prepared_mask:
+                # The routers' loss would weigh each token by its number in the mask.
+                given["attention_mask"] = call.mask != 0
+            if given.get("seq_idx") is None:
+                given["seq_idx"] = layout.numbers()
+        if makes_positions:
+            given["position_ids"] = _positions(self.layer, call, layout)
         return self.stock(**given)
 
     def masks_for_generate(self, **inputs: Any) -> Any:
@@ -101,6 +100,31 @@ def refuse_right_padding(keywords: dict[str, Any]) -> None:
         )
 
 
+def _refusal(model: nn.Module, decoder: nn.Module) -> str | None:
+    """What would let packed sequences run together in this model."""
+    if stand_in_of(decoder) is None:
+        return "a decoder with another library's forward"
+    if class_name(model).endswith("ForSequenceClassification"):
+        return "a classifier, which gives one score for a row"
+    return None
+
+
+def _positions(model: Any, call: Call, layout: Layout) -> Tensor | None:
+    """A collator counts an image's tokens as it counts text."""
+    positions: Tensor | None = call.positions
+    has_images = any(call.given.get(name) is not None for name in GRIDS)
+    if not has_images or (positions is not None and positions.ndim == 3):
+        return layout.positions() if positions is None and layout.starts is not None else positions
+    if layout.starts is not None:
+        grids: Tensor = _grid_positions(model, call.given, layout)
+        return grids
+    has_grids = all(call.given.get(name) is not None for name in ("input_ids", "mm_token_type_ids"))
+    if positions is None or not has_grids or call.past:
+        return positions
+    is_count = positions.equal(torch.arange(positions.shape[1]).to(positions).expand_as(positions))
+    return None if is_count else positions
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _grid_positions(model: Any, given: dict[str, Any], layout: Layout) -> Tensor:
     """[4, B, T]: the plain positions, and the three that each sequence has alone."""
@@ -115,7 +139,7 @@ def _grid_positions(model: Any, given: dict[str, Any], layout: Layout) -> Tensor
     row[0, columns] = kinds.flatten().long()
     if layout.valid is not None:
         mask[0, columns] = layout.valid.flatten().long()
-    grids = {name: given.get(name) for name in _GRIDS}
+    grids = {name: given.get(name) for name in GRIDS}
     found = model.get_rope_index(row, mm_token_type_ids=row, attention_mask=mask, **grids)[0][:, 0]
     origins = found[:, columns - layout.offsets().flatten() - 1] + 1
     rotation = (found[:, columns] - origins).clamp_min(0).view(3, *kinds.shape)

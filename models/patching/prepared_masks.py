@@ -1,5 +1,7 @@
 """What a caller's own [B, heads, queries, keys] mask says about padding and sequences."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -8,9 +10,16 @@ from .call import Call
 from .tracing import is_opaque, refuse_where
 
 
-def read_prepared(call: Call) -> tuple[Tensor | None, Tensor | None]:
+def prepared_masks(call: Call) -> list[Tensor]:
+    """The mask itself, or those of a mapping from kinds of layer, for full attention first."""
+    masks = call.mask if isinstance(call.mask, Mapping) else {"": call.mask}
+    kinds = sorted(masks, key=lambda kind: kind != "full_attention")
+    return [masks[k] for k in kinds if isinstance(masks[k], Tensor) and masks[k].ndim == 4]
+
+
+def read_prepared(call: Call, mask: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """[B, cached + T] False for padding, and [B, T] the number of each token's sequence."""
-    (batch, length), mask = call.tokens.shape[:2], call.mask
+    batch, length = call.tokens.shape[:2]
     if call.cache is not None and is_opaque(mask):
         return None, None
     past = call.past
@@ -31,9 +40,9 @@ def check_apart(mask: Tensor, numbers: Tensor, checked: Tensor) -> None:
     refuse_where(_sees(mask) & others, "attention_mask lets packed sequences see each other")
 
 
-def refuse_branches(call: Call) -> None:
+def refuse_branches(call: Call, mask: Tensor) -> None:
     """A mask in which several continuations see one text, and not each other."""
-    mask, length = call.mask, call.tokens.shape[1]
+    length = call.tokens.shape[1]
     if call.cache is not None and is_opaque(mask):
         return
     past = call.past

@@ -57,6 +57,11 @@ class Forward:
             holder[name] = self.previous
 
     @property
+    def __code__(self) -> Any:
+        """`torch.export` names its program after this."""
+        return type(self.layer).forward.__code__
+
+    @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(MethodType(type(self.layer).forward, self.layer))
 

@@ -1,11 +1,11 @@
 """Models as other libraries hand them over."""
 
 import sys
-import traceback
 from typing import Any
 
 from torch import Tensor, nn
 
+from ...ops.runtime.torch_private import calls_in_progress
 from .tokenwise import ADAPTERS
 
 
@@ -27,18 +27,20 @@ def prompt_learning_keywords() -> dict[str, Any] | None:
 
     Nothing else says so: that kind of adapter leaves no trace on the model that it wraps.
     """
-    if "peft" not in sys.modules:
-        return None
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    for frame in frames:
-        if frame.f_globals.get("__name__") == "peft.peft_model":
-            tuned = frame.f_locals.get("self")
-            if getattr(getattr(tuned, "active_peft_config", None), "is_prompt_learning", False):
-                given: dict[str, Any] = frame.f_locals.get("kwargs", {})
-                # By now it has dropped the positions, which torch's call of it still has.
-                calls = (each.f_locals for each in frames if each.f_code.co_name == "_call_impl")
-                return next((c.get("kwargs", {}) for c in calls if c.get("self") is tuned), given)
+    for module, keywords in calls_in_progress() if "peft" in sys.modules else ():
+        if _is_from(module, "peft.peft_model") and module.active_peft_config.is_prompt_learning:
+            return keywords
     return None
+
+
+def has_activated_lora(model: nn.Module) -> bool:
+    """PEFT switches that on at one place in each row."""
+    return any(
+        type(variant).__name__.startswith("ALora") and name in layer.active_adapters  # type: ignore[operator]
+        for layer in model.modules()
+        for name, variant in vars(layer).get("lora_variant", {}).items()
+        if not layer.disable_adapters
+    )
 
 
 def is_sharded(model: nn.Module) -> bool:

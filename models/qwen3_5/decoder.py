@@ -1,23 +1,30 @@
 """Making every layer of a decoder see the same sequences and the same padding."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.masking_utils import create_masks_for_generate
 
+from ..patching.arguments import unknown_arguments
 from ..patching.call import Call
 from ..patching.decoder import DecoderStandIn
 from ..patching.layout import Layout
 from ..patching.modules import is_stock
-from ..patching.prepared_masks import refuse_branches
+from ..patching.one_by_one import run_in_groups
+from ..patching.prepared_masks import prepared_masks, refuse_branches
 from ..patching.stand_in import lost_stand_in, restore_stand_in, stand_in_of
-from ..patching.tracing import may_hold
+from ..patching.tokenwise import is_blind_to_cuts
+from ..patching.tracing import is_opaque, may_hold
+from ..patching.wrappers import is_sharded
 from .classes import is_mixer
 from .full_attention import attention_masks
 from .linear_attention import reason_for_stock, stock_heeds_packing
 
 _LINEAR = "linear_attention"
+#: Enough rows for the matmuls, and few enough that their square is cheap.
+_GROUP_TOKENS = 512
 
 
 class FusedDecoder(DecoderStandIn):
@@ -33,7 +40,14 @@ class FusedDecoder(DecoderStandIn):
             return "ple_layer_ids"
         if _has_indexer(call) and len(call.tokens) > 1:
             return "an indexer, in several rows"
-        if layout.valid is not None and not _takes_our_masks(call):
+        if (
+            call.attention not in ("sdpa", "eager", "flex_attention")
+            and "flash" not in call.attention
+        ):
+            return f"the attention implementation {call.attention!r}"
+        if isinstance(call.mask, Mapping) and not _covers_attention(call):
+            return "a kind of attention that has no mask"
+        if layout.valid is not None and not call.has_prepared_mask and not _takes_our_masks(call):
             # These tell sequences apart by bounds or by positions, and then read no mask.
             has_bounds = _has_indexer(call) or "flash" in call.attention
             if not has_bounds or may_hold(layout.gap_ends()):
@@ -43,7 +57,7 @@ class FusedDecoder(DecoderStandIn):
     def cannot_skip_gaps(self, call: Call, layout: Layout) -> str | None:
         if getattr(call.config, "ple_layer_ids", None):
             return "the n-grams of ple_layer_ids"
-        if "sliding_attention" in call.config.layer_types:
+        if "sliding_attention" in call.config.layer_types and not call.has_prepared_mask:
             return "a sliding window"
         # Asking each layer would slow a decode step, and its prefill has been asked about.
         has_gap = call.tokens.shape[1] > 1 or may_hold(~layout.valid[:, -2:])  # type: ignore[index]
@@ -53,13 +67,21 @@ class FusedDecoder(DecoderStandIn):
         changes: dict[str, Any] = {}
         length, valid = call.tokens.shape[1], layout.valid
         if layout.starts is not None:
+            if length > _GROUP_TOKENS and _is_better_in_groups(call):
+                return run_in_groups(call, layout, self._run_group, _GROUP_TOKENS)
             changes = _packing_keywords(call, layout)
         elif call.positions is None and valid is not None and not call.has_prepared_mask:
             changes["position_ids"] = layout.positions()[:, -length:]
         return self.stock(**call.given | changes | {"attention_mask": _masks(call, layout)})
 
+    def _run_group(self, call: Call, layout: Layout) -> Any:
+        changes = _packing_keywords(call, layout) | {"attention_mask": _masks(call, layout)}
+        return self.stock(**call.given | changes)
+
     def _unfused(self, call: Call) -> str | None:
         """Why a gated delta layer is going to run other code than ours, if one is."""
+        if unknown := unknown_arguments(call.given):
+            return f"transformers' gated delta layer, which runs because of {unknown}"
         for mixer in filter(is_mixer, self.layer.layers.modules()):
             stand_in = stand_in_of(mixer)
             # A model that is not patched gets here with our forward lent to its layers.
@@ -75,6 +97,24 @@ def _has_indexer(call: Call) -> bool:
     return hasattr(call.config, "indexer_n_heads")
 
 
+def _covers_attention(call: Call) -> bool:
+    return all(call.mask.get(k) is not None for k in call.config.layer_types if k != _LINEAR)
+
+
+def _is_better_in_groups(call: Call) -> bool:
+    """Eager attention and Qwen4's score every pair of a row's tokens, whatever the mask."""
+    decoder = call.decoder
+    if not (_has_indexer(call) or call.attention == "eager") or is_opaque(call.tokens):
+        return False
+    # DDP takes a weight's gradient from only one reentrant checkpoint.
+    checkpoint = getattr(decoder.layers[0], "_gradient_checkpointing_func", None)
+    return (
+        not (decoder.training and getattr(checkpoint, "keywords", {}).get("use_reentrant"))
+        and not (call.option("output_attentions") or call.has_prepared_mask or is_sharded(decoder))
+        and all(is_blind_to_cuts(module) for module in decoder.modules() if module is not decoder)
+    )
+
+
 def _takes_our_masks(call: Call) -> bool:
     is_causal = call.option("is_causal", True)
     return call.attention in ("sdpa", "eager") and not _has_indexer(call) and is_causal
@@ -85,8 +125,8 @@ def _packing_keywords(call: Call, layout: Layout) -> dict[str, Any]:
     bounds, length, positions = layout.bounds(), call.tokens.shape[1], call.positions
     if positions is None:
         positions = layout.positions()
-    elif positions.ndim == 3 and len(positions) != 4:
-        rotation = positions.expand(3, len(call.tokens), -1)
+    elif positions.ndim == 3:
+        rotation = positions[-3:].expand(3, len(call.tokens), -1)
         positions = torch.cat([layout.positions()[None].to(rotation), rotation])
     return {
         **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds),
@@ -100,9 +140,12 @@ def _masks(call: Call, layout: Layout) -> Any:
     mask, valid, length = call.mask, layout.valid, call.tokens.shape[1]
     linear = {_LINEAR: None if valid is None else valid[:, -length:]}
     if call.has_prepared_mask:
-        if not isinstance(mask, Tensor) or mask.ndim != 4 or _has_indexer(call):
-            return mask
-        refuse_branches(call)
+        for each in prepared_masks(call) if length > 1 else ():
+            refuse_branches(call, each)
+        if isinstance(mask, Mapping):
+            return dict(mask) | (linear if mask.get(_LINEAR) is None else {})
+        if prepared_masks(call) and _has_indexer(call):
+            raise ValueError("attention_mask is 4-D, and this model's indexer takes a 2-D one")
         return dict.fromkeys(call.config.layer_types, mask) | linear
     if _takes_our_masks(call) and (masks := attention_masks(call, layout)) is not None:
         return masks | linear

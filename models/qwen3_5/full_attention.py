@@ -10,12 +10,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ...ops.runtime.torch_private import tree_map_only, without_subclasses
+from ...ops.runtime.torch_private import is_compiled_in_place, tree_map_only, without_subclasses
 from ..patching.call import Call
+from ..patching.classes import class_name
 from ..patching.layout import Layout
+from ..patching.modules import hook_reads_keywords, is_stock
 from ..patching.tracing import is_opaque
 
 #: Up to this many queries times keys, one masked call for the batch is faster than one a sequence.
@@ -31,9 +33,8 @@ def attention_masks(call: Call, layout: Layout) -> dict[str, Tensor] | None:
     length = call.tokens.shape[1]
     if marks is None or length == 1:
         return None
-    is_lazy = (
-        call.attention == "sdpa" and not is_opaque(marks) and marks.shape[1] * length > _SMALL_MASK
-    )
+    is_large = not is_opaque(marks) and marks.shape[1] * length > _SMALL_MASK
+    is_lazy = is_large and call.attention == "sdpa" and _is_passed_on(call.decoder)
     if not is_lazy and layout.starts is None:
         return None
     masks = {}
@@ -45,6 +46,16 @@ def attention_masks(call: Call, layout: Layout) -> dict[str, Tensor] | None:
         lowest, dtype = torch.finfo(call.decoder.dtype).min, call.decoder.dtype
         return {kind: torch.where(sees, 0.0, lowest).to(dtype) for kind, sees in masks.items()}
     return masks
+
+
+def _is_passed_on(decoder: nn.Module) -> bool:
+    """Whether only transformers' code meets the mask. A hook may write to it."""
+    modules = (m for layer in decoder.get_submodule("layers").children() for m in layer.modules())
+    return not any(
+        hook_reads_keywords(m) or is_compiled_in_place(m) or not is_stock(m)
+        for m in modules
+        if hasattr(m, "self_attn") or class_name(m).endswith("Attention")
+    )
 
 
 @dataclass(frozen=True)

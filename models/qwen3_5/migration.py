@@ -2,9 +2,16 @@
 
 from typing import Any, NoReturn
 
+from ...ops.runtime.torch_private import calls_in_progress
+from ..patching.call import Call
+from ..patching.markers import read_layout
+from ..patching.outer import GRIDS, install_around
 from ..patching.pickles import remove_old_hook
 from ..patching.stand_in import stand_in_of
+from .classes import is_decoder
 from .decoder import FusedDecoder
+
+_PATCH_AGAIN = "this model was pickled by prefillkit 0.4: patch it again for this call"
 
 
 def migrate(
@@ -15,6 +22,11 @@ def migrate(
     if stand_in_of(decoder) is not None:
         return None
     FusedDecoder.install(decoder)
+    for model, keywords in calls_in_progress():
+        install_around(model, is_decoder)
+        has_images = any(keywords.get(name) is not None for name in GRIDS)
+        if has_images and read_layout(Call(decoder, kwargs)).starts is not None:
+            raise ValueError(_PATCH_AGAIN)
     # torch has chosen this call's forward already.
     return _Arguments(decoder, None).run(*args, **kwargs)  # type: ignore[no-any-return]
 
@@ -24,4 +36,4 @@ class _Arguments(FusedDecoder):
         return args, kwargs
 
     def one_by_one(self, *_: Any) -> NoReturn:
-        raise ValueError("this model was pickled by prefillkit 0.4: patch it again for this call")
+        raise ValueError(_PATCH_AGAIN)

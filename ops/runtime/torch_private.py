@@ -4,7 +4,9 @@ A missing one never breaks the import. Either something slower takes its place, 
 that needs it raises.
 """
 
-from collections.abc import Callable
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
@@ -89,6 +91,13 @@ def may_break_graph() -> bool:
 def onednn_has(dtype: str) -> bool:
     """For "bf16" or "fp16". A torch that was built without oneDNN lacks the query too."""
     return bool(getattr(torch.ops.mkldnn, f"_is_mkldnn_{dtype}_supported", lambda: False)())
+
+
+def calls_in_progress() -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The modules that this thread is within, innermost first, and the keywords of each call."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == "_call_impl" and "kwargs" in (own := frame.f_locals):
+            yield own.get("self"), own["kwargs"]
 
 
 def is_compiled_in_place(layer: nn.Module) -> bool:

@@ -107,6 +107,19 @@ def test_tp_ranks_share_out_the_indexers_queries(world):
     assert world(4).run(indexed_queries) == [12, 11, 11, 11]
 
 
+def with_a_gap():
+    mask = torch.tensor([[1, 1, 0, 1, 1, 1]])
+    with pytest.raises(ValueError, match="padding between a sequence's tokens"):
+        parallel()(tokens(1, 6), mask)
+    cache = parallel()(tokens(1, 3), mask[:, :3]).cache
+    with pytest.raises(ValueError, match="padding between a sequence's tokens"):
+        parallel()(tokens(1, 1), mask[:, :4], cache=cache)
+
+
+def test_padding_between_tokens_is_refused(world):
+    world(2).run(with_a_gap)
+
+
 def served_by_replica(request, options):
     dp_rank = mesh(options["dp"], options["cp"]).get_local_rank("dp")
     own = replace(request, chunks=request.chunks[dp_rank:], seed=dp_rank)

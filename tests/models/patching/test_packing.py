@@ -1,5 +1,7 @@
 """Several sequences in a row: each gets the logits that it gets alone, or the call is refused."""
 
+import warnings
+
 import peft
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch.nn.functional import pad
 import prefillkit
 from prefillkit import FallbackWarning
 from prefillkit.models.caches import CACHE_KEYWORD
-from prefillkit.models.qwen3_5 import full_attention
+from prefillkit.models.qwen3_5 import decoder, full_attention
 from tests.models.qwen3_5.tiny import assert_same_gradients, gradients, logits
 from tests.models.qwen3_5.tiny import no_grad as no_grad
 from tests.models.tiny import (
@@ -40,6 +42,7 @@ MARKERS = {
     "position_ids": {"position_ids": POSITIONS},
     "numbered mask": {"attention_mask": NUMBERS + 1},
 }
+SCORING_EVERY_PAIR = [each for each in FAMILIES if each.values[0] in ("Qwen3_5", "Qwen4")]
 DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
 
 
@@ -124,7 +127,10 @@ def test_a_row_that_is_filled_up_to_a_bucket(family):
 def test_a_mask_of_the_callers_own(mask):
     model, counting = patched(), {"position_ids": torch.arange(66)[None]}
     for options in ({}, counting, counting | {"seq_idx": NUMBERS}):
-        assert_close(logits(model, TOKENS, attention_mask=mask, **options), apart("Qwen3_5"))
+        for each in (mask, {"full_attention": mask, "linear_attention": None}):
+            assert_close(logits(model, TOKENS, attention_mask=each, **options), apart("Qwen3_5"))
+    with pytest.raises(ValueError, match="a kind of attention that has no mask"):
+        model(TOKENS, dict.fromkeys(model.config.layer_types), seq_idx=NUMBERS)
     with pytest.warns(UserWarning, match="returns no cache"):
         assert_close(logits(model, TOKENS, attention_mask=mask, use_cache=True), apart("Qwen3_5"))
 
@@ -168,6 +174,14 @@ def test_images_keep_the_positions_that_they_have_alone(family):
     grids = torch.cat([model.model.get_rope_index(**each)[0] for each in samples], 2)
     for positions in (grids, torch.cat([POSITIONS[None], grids])):
         assert_close(model(**batch, position_ids=positions).logits, expected)
+    # A collator's last batch may hold one sample.
+    first = model(**samples[0], position_ids=POSITIONS[:, :25]).logits
+    assert_close(first, expected[:, :25])
+    # transformers now holds offsets from those images, and adds them to the positions of these.
+    embedded = model.get_input_embeddings()(TOKENS)
+    for marker, lengths in (({"seq_idx": NUMBERS}, LENGTHS), ({}, [66])):
+        actual = model(inputs_embeds=embedded, **marker).logits
+        assert_close(actual, alone(seeing(family), TOKENS, lengths))
     text = logits(model, pad(TOKENS, (0, 3)), cu_seq_lens_q=BOUNDS)[:, :66]
     assert_close(text, alone(seeing(family), TOKENS, LENGTHS))
 
@@ -186,6 +200,64 @@ def test_prompt_tuning_is_refused(patch_first):
             model(TOKENS, **marker)
     counting = {"position_ids": torch.arange(66)[None]}
     assert_close(model(TOKENS, **counting).logits, tuned(build())(TOKENS).logits)
+    torch.compiler.reset()
+    with pytest.raises(ValueError, match="packed sequences came with prompt tuning"):
+        torch.compile(model, backend="eager")(TOKENS, position_ids=POSITIONS)
+
+
+def test_what_treats_a_row_as_one_sequence_is_refused():
+    config = peft.LoraConfig(
+        target_modules=["q_proj"], alora_invocation_tokens=[5], task_type="CAUSAL_LM"
+    )
+    with pytest.raises(ValueError, match="activated LoRA"):
+        peft.get_peft_model(patched(), config)(TOKENS, position_ids=POSITIONS)
+    classifier = transformers.AutoModelForSequenceClassification.from_config(stock().config)
+    with pytest.raises(ValueError, match="a classifier"):
+        prefillkit.patch(classifier)(TOKENS, position_ids=POSITIONS)
+
+
+def test_an_attention_that_may_ignore_every_marker(monkeypatch):
+    functions = transformers.AttentionInterface._global_mapping
+    monkeypatch.setitem(functions, "other", functions["sdpa"])
+    model = patched(strict=False)
+    model.config._attn_implementation = "other"
+    with pytest.warns(FallbackWarning, match="'other'"):
+        assert_close(logits(model, TOKENS, seq_idx=NUMBERS), apart("Qwen3_5"))
+
+
+@pytest.mark.parametrize("family", SCORING_EVERY_PAIR)
+def test_attention_that_scores_every_pair_gets_a_few_sequences_at_a_time(family, monkeypatch):
+    monkeypatch.setattr(decoder, "_GROUP_TOKENS", 30)
+    model, tokens = (
+        patched(family),
+        pad(TOKENS, (2, 3)).repeat(2, 1)[: 1 if family == "Qwen4" else 2],
+    )
+    model.set_attn_implementation("eager")
+    actual = logits(model, tokens, attention_mask=pad(NUMBERS + 1, (2, 3)).expand_as(tokens))
+    assert_close(actual[:, 2:-3], apart(family).expand(len(tokens), -1, -1))
+
+
+@pytest.mark.parametrize("family", BOTH)
+def test_an_exported_program(family):
+    model, options = patched(family, strict=False), {"use_cache": False}
+    options["attention_mask"] = (torch.arange(66) > 3).long()[None]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        program = torch.export.export(model, (TOKENS,), options).module()
+    assert_close(program(TOKENS, **options).logits, stock(family)(TOKENS, **options).logits)
+    with pytest.raises(RuntimeError, match="an exported program takes packed sequences only"):
+        program(TOKENS, use_cache=False, attention_mask=NUMBERS + 1)
+
+
+@pytest.mark.nightly
+@torch.enable_grad()
+def test_one_graph_trains_on_batches_of_any_length():
+    torch.compiler.reset()
+    compiled = torch.compile(patched().train(), fullgraph=True, backend="aot_eager")
+    for length in (20, 27, 33):
+        batch = {"input_ids": ids(2, length), "labels": ids(2, length)}
+        batch["attention_mask"] = (torch.arange(length) < torch.tensor([[length], [9]])).long()
+        assert_close(compiled(**batch).loss, stock()(**batch).loss)
 
 
 @pytest.mark.parametrize("family", ["Qwen3_5Moe", DEEPSEEK])
@@ -311,7 +383,7 @@ def test_one_graph_refuses_what_it_cannot_serve():
         logits(compiled, TOKENS, position_ids=POSITIONS)
 
 
-@pytest.mark.parametrize("family", BOTH)
+@pytest.mark.parametrize("family", [*SCORING_EVERY_PAIR, DEEPSEEK])
 def test_memory_grows_with_the_number_of_sequences(family):
     model = patched(family)
 

@@ -165,11 +165,45 @@ def test_one_masked_token_makes_no_mask_of_tokens_squared(padded):
 
 def test_whatever_else_reads_the_mask_gets_its_values(monkeypatch):
     monkeypatch.setattr(full_attention, "_SMALL_MASK", 0)
-    seen = []
+    functions, seen = transformers.AttentionInterface._global_mapping, []
+    attend = functions["sdpa"]
+
+    def reading(module, q, k, v, mask, **options):
+        seen.append(mask.to("cpu")[:, 0].clone())
+        return attend(module, q, k, v, mask, **options)
+
+    monkeypatch.setitem(functions, "sdpa", reading)
     for model in (patched(), build()):
-        model.model.layers[1].self_attn.register_forward_pre_hook(
-            lambda _, __, kwargs: seen.append(kwargs["attention_mask"].to("cpu")[:, 0].clone()),
-            with_kwargs=True,
-        )
         model(ids(2, 18), MASK)
     assert torch.equal(*seen)
+
+
+def writing_to_the_mask(model):
+    def hook(_, __, keywords):
+        keywords["attention_mask"][..., 9:12] = False
+
+    model.model.layers[1].self_attn.register_forward_pre_hook(hook, with_kwargs=True)
+    return model
+
+
+def with_a_compiled_layer(model):
+    model.model.layers[1].compile(backend="eager", fullgraph=True)
+    return model
+
+
+def compiled_with_breaks(model):
+    return torch.compile(model, backend="eager")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        writing_to_the_mask,
+        with_a_compiled_layer,
+        pytest.param(compiled_with_breaks, marks=pytest.mark.nightly),
+    ],
+)
+def test_a_long_batch_under_a_hook_or_a_compiler(change):
+    torch.compiler.reset()
+    tokens, mask = ids(2, 300), (torch.arange(300) >= torch.tensor([[0], [7]])).long()
+    assert_close(*(change(m)(tokens, mask, use_cache=False).logits for m in (patched(), build())))
