@@ -6,14 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.hyper_connection import MOST_STREAMS, hyper_collapse, hyper_expand, reference
+from ...ops.hyper_connection import (
+    MOST_STREAMS,
+    hyper_collapse,
+    hyper_expand,
+    plain_backward,
+    reference,
+)
 from ..patching.derivatives import suit_cpu_kernels, with_plain_backward
 from ..patching.modules import can_skip
 from ..patching.stand_in import StandIn
 from .norms import UNWEIGHTED, normalise
 
-_hyper_collapse = partial(with_plain_backward, hyper_collapse, reference.hyper_collapse)
-_hyper_expand = partial(with_plain_backward, hyper_expand, reference.hyper_expand)
+_hyper_collapse = partial(with_plain_backward, hyper_collapse, plain_backward.hyper_collapse)
+_hyper_expand = partial(with_plain_backward, hyper_expand, plain_backward.hyper_expand)
 
 
 def run_layer(layer: Any, streams: Tensor, input_ids: Tensor | None = None, **kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
 from ...ops.gated_norm import gated_norm
-from ...ops.norm_rope import norm_rope, reference
+from ...ops.norm_rope import norm_rope, plain_backward
 from ..patching.derivatives import differentiable_twice, suit_cpu_kernels, with_plain_backward
 from ..patching.modules import can_skip
 
@@ -29,12 +29,17 @@ def rotate(heads: Tensor, rotation: Rotation, norm: Any = None) -> Tensor:
     if norm is not None:
         weight = getattr(norm, "weight", None)
         kind, tensors = (UNWEIGHTED, [heads]) if weight is None else (WEIGHTED, [heads, weight])
-        if not can_skip(norm, kind) or not suit_cpu_kernels(*tensors, *rotation):
+        if not can_skip(norm, kind) or not _suit(rotation, *tensors):
             return rotate(norm(heads), rotation)
         eps = norm.variance_epsilon
-    elif not suit_cpu_kernels(heads, *rotation):
+    elif not _suit(rotation, heads):
         return apply_rotary_pos_emb(heads, *rotation, unsqueeze_dim=2)
     cos, sin = (part.expand(*heads.shape[:2], part.shape[-1]).flatten(0, 1) for part in rotation)
     arguments = heads.flatten(0, 1), weight, cos, sin, eps
-    turned: Tensor = with_plain_backward(norm_rope, reference.norm_rope, *arguments)
+    turned: Tensor = with_plain_backward(norm_rope, plain_backward.norm_rope, *arguments)
     return turned.view(heads.shape)
+
+
+def _suit(rotation: Rotation, *tensors: Tensor) -> bool:
+    """The backward pass has no gradient for a rotation that is learnt."""
+    return suit_cpu_kernels(*tensors, *rotation) and not rotation[0].requires_grad

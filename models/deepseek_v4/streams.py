@@ -11,12 +11,12 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 )
 
 from ...ops.softmax_pool import reference, softmax_pool
-from ..patching.derivatives import suit_cpu_kernels, with_plain_backward
+from ..patching.derivatives import by_autograd, suit_cpu_kernels, with_plain_backward
 from ..patching.modules import is_hooked
 from .norms import Rotation, rotate
 
 _MOST_RATE = 4096
-_pool = partial(with_plain_backward, softmax_pool, reference.softmax_pool)
+_pool = partial(with_plain_backward, softmax_pool, partial(by_autograd, reference.softmax_pool))
 
 
 def kv_rows(attention: Any, hidden: Tensor, rotation: Rotation) -> Tensor:

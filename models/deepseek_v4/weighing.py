@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import ops
-from ..patching.derivatives import with_plain_backward
+from ..patching.derivatives import by_autograd, with_plain_backward
 from .attention_limits import has_attention_kernel
 from .selection import first_rows, tile_size, within
 
@@ -23,7 +23,7 @@ def weigh(attention: nn.Module, q: Tensor, *others: Any) -> Tensor:
     if not (has_kernel := has_attention_kernel(attention, q)) and attention.training:
         return _masked(q, *others)
     sparse = partial(_sparse, ops if has_kernel else ops.reference)
-    heads: Tensor = with_plain_backward(sparse, _masked, q, *others)
+    heads: Tensor = with_plain_backward(sparse, partial(by_autograd, _masked), q, *others)
     return heads
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import compress
 from typing import Any
 
 import torch
@@ -50,34 +51,40 @@ def suit_cpu_kernels(*tensors: Tensor) -> bool:
     )
 
 
-def with_plain_backward(kernel: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:
-    """`kernel(*args)`, with the gradients of `plain(*args)`, which runs in the backward pass."""
+def with_plain_backward(
+    kernel: Callable[..., Any], backward: Callable[..., Any], *args: Any
+) -> Any:
+    """`kernel(*args)`. It saves only those, and `backward(*grads, *args)` gives gradients."""
     if torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args):
         apply: Any = _PlainBackward.apply
-        return apply(kernel, plain, *args)
+        return apply(kernel, backward, *args)
     return kernel(*args)
+
+
+def by_autograd(plain: Callable[..., Tensor], grad: Tensor, *args: Any) -> list[Tensor | None]:
+    """A backward pass that runs `plain(*args)` again."""
+    is_recorded = torch.is_grad_enabled()
+    needed = [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
+    with torch.enable_grad():
+        # Views, so that an input gets nothing of what flows through another.
+        inputs = [arg.view_as(arg) if need else arg for arg, need in zip(args, needed, strict=True)]
+        output = plain(*inputs)
+    wanted = list(compress(inputs, needed))
+    found = iter(torch.autograd.grad(output, wanted, grad, create_graph=is_recorded))
+    return [next(found) if need else None for need in needed]
 
 
 class _PlainBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernel: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> Any:
-        ctx.plain, ctx.others = plain, [None if isinstance(a, Tensor) else a for a in args]
+    def forward(ctx: Any, kernel: Callable[..., Any], backward: Any, *args: Any) -> Any:
+        ctx.rule, ctx.others = backward, [None if isinstance(a, Tensor) else a for a in args]
         ctx.save_for_backward(*(a if isinstance(a, Tensor) else None for a in args))
         return kernel(*args)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        is_recorded, needed = torch.is_grad_enabled(), ctx.needs_input_grad[2:]
         saved = zip(ctx.saved_tensors, ctx.others, strict=True)
-        with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
-            # Views, so that an input gets nothing of what flows through another.
-            args = [other if tensor is None else tensor.view_as(tensor) for tensor, other in saved]
-            outputs = ctx.plain(*args)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        pairs = [pair for pair in zip(outputs, grads, strict=True) if pair[0].requires_grad]
-        wanted = [arg for arg, is_needed in zip(args, needed, strict=True) if is_needed]
-        outputs, grads = zip(*pairs, strict=True)
-        found = iter(
-            torch.autograd.grad(outputs, wanted, grads, create_graph=is_recorded, allow_unused=True)
-        )
-        return None, None, *(next(found) if is_needed else None for is_needed in needed)
+        args = [other if tensor is None else tensor for tensor, other in saved]
+        with torch.autocast(grads[0].device.type, enabled=False):
+            found = ctx.rule(*grads, *args)
+        return None, None, *found, *[None] * (len(args) - len(found))
