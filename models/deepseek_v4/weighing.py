@@ -43,8 +43,8 @@ def _sparse(
         visible = visible + first_rows(entries)
     given = {"q": q, "kv": rows, "window": window + first_rows(rows), "kv_valid": valid}
     given |= {"entries": entries, "entry_range": visible, "indices": chosen}
-    flat = {name: each.detach().flatten(0, 1) for name, each in given.items() if each is not None}
-    heads: Tensor = operators.sparse_attention(sinks=sinks.detach(), scale=scale, **flat)
+    flat = {name: each.flatten(0, 1) for name, each in given.items() if each is not None}
+    heads: Tensor = operators.sparse_attention(sinks=sinks, scale=scale, **flat)
     return heads.view(q.shape)
 
 
