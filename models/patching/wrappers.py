@@ -27,10 +27,12 @@ def prompt_learning_keywords() -> dict[str, Any] | None:
 
     Nothing else says so: that kind of adapter leaves no trace on the model that it wraps.
     """
+    found = None
+    # Its `forward` has dropped the positions, which torch's call further out still has.
     for module, keywords in calls_in_progress() if "peft" in sys.modules else ():
         if _is_from(module, "peft.peft_model") and module.active_peft_config.is_prompt_learning:
-            return keywords
-    return None
+            found = keywords
+    return found
 
 
 def has_activated_lora(model: nn.Module) -> bool:

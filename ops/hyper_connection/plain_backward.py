@@ -29,8 +29,8 @@ def hyper_collapse(
     grad_gates = torch.cat([(wide @ grad[..., None])[..., 0].T, 2 * grad_mixing[:, :n].T])
     grad_raw = grad_gates * gates * (1 - gates)
     if len(base) > n:
-        combs = (torch.unflatten(t, 0, (n, n)) for t in (raw[2 * n :], grad_mixing[:, n:].T))
-        grad_raw = torch.cat([grad_raw, _sinkhorn(*combs, iterations, eps).flatten(0, 1)])
+        comb, after = (torch.unflatten(t, 0, (n, n)) for t in (raw[2 * n :], grad_mixing[:, n:].T))
+        grad_raw = torch.cat([grad_raw, _sinkhorn(comb, after, iterations, eps).flatten(0, 1)])
 
     grad_product, through = grad_raw * scales * inverse, grad_raw * logits
     stretch = (through * scales).sum(0) * inverse.square() / -flat.shape[1]
@@ -43,7 +43,7 @@ def hyper_collapse(
     )
 
 
-def _sinkhorn(raw: Tensor, grad: Tensor, /, iterations: int, eps: float) -> Tensor:
+def _sinkhorn(raw: Tensor, grad: Tensor, iterations: int, eps: float) -> Tensor:
     """From the gradient of the [N, N, T] comb to that of its logits."""
     weights, steps = raw.softmax(1), []
     comb, offset = weights + eps, raw.new_tensor(eps)

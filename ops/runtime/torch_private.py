@@ -96,8 +96,9 @@ def onednn_has(dtype: str) -> bool:
 def calls_in_progress() -> Iterator[tuple[Any, dict[str, Any]]]:
     """The modules that this thread is within, innermost first, and the keywords of each call."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == "_call_impl" and "kwargs" in (own := frame.f_locals):
-            yield own.get("self"), own["kwargs"]
+        own = frame.f_locals if frame.f_code.co_name in ("_call_impl", "forward") else {}
+        if isinstance(own.get("self"), nn.Module) and "kwargs" in own:
+            yield own["self"], own["kwargs"]
 
 
 def is_compiled_in_place(layer: nn.Module) -> bool:

@@ -44,6 +44,11 @@ def test_a_pickled_patched_model_runs_fused_and_unpatches(release, site_of, tmp_
     assert len(stored) == 2 * len(RELEASES[release])
     for model, prompt, expected in stored:
         close = dict.fromkeys(("rtol", "atol"), 1e-4 if model.dtype == torch.float32 else 1e-2)
+        if release == "738da84":
+            # Its decoder's hook gives way to a stand-in, from this first call on.
+            with torch.no_grad():
+                twice = model(prompt.repeat(1, 2), position_ids=torch.arange(40)[None] % 20).logits
+            torch.testing.assert_close(twice, expected.repeat(1, 2, 1), **close)
         logits, kernels = run(model, prompt)
         torch.testing.assert_close(logits, expected, **close)
         is_qwen = model.config.model_type in QWEN

@@ -51,7 +51,7 @@ def fast_options(model, *, rolls_back=True):
         "stopping_criteria": StoppingCriteriaList(),
         "prefix_allowed_tokens_fn": lambda *_: list(range(1, 50)),
     }
-    yield {"generation_config": GenerationConfig(max_new_tokens=2), "max_new_tokens": None}
+    yield {"generation_config": GenerationConfig(max_new_tokens=2)}
     yield {"custom_generate": type(model)._sample, "trust_remote_code": False}
     if rolls_back:
         yield {"prompt_lookup_num_tokens": 2, "max_matching_ngram_size": 1}

@@ -44,7 +44,7 @@ def test_a_sound_wheel_passes(tmp_path):
 def test_the_audit_expects_the_operators_that_a_backend_defines(backend):
     """Or a release would be the first to find out."""
     text = "".join(path.read_text() for path in ROOT.glob(f"ops/*/{backend}/*.c*"))
-    defined = re.findall(r"^PK_ENTRY_POINTS\((\w+)", text, re.M)
+    defined = re.findall(r"^PK_(?:CPU_)?ENTRY_POINTS\((\w+)", text, re.M)
     queries = {name for name in declared_symbols(backend) if name.endswith("_workspace")}
     assert queries == {f"{name}_workspace" for name in defined}
 

@@ -198,6 +198,8 @@ def test_prompt_tuning_is_refused(patch_first):
     for marker in MARKERS.values():
         with pytest.raises(ValueError, match="packed sequences came with prompt tuning"):
             model(TOKENS, **marker)
+    with pytest.raises(ValueError, match="packed sequences came with prompt tuning"):
+        model.forward(TOKENS, cu_seq_lens_q=BOUNDS)
     counting = {"position_ids": torch.arange(66)[None]}
     assert_close(model(TOKENS, **counting).logits, tuned(build())(TOKENS).logits)
     torch.compiler.reset()
