@@ -27,7 +27,7 @@ class Recording(EmulatedNpu):
 @pytest.fixture
 def models(monkeypatch):
     """The stock one and the patched one, whose matmuls stay torch's, as on an NPU."""
-    monkeypatch.setattr("prefillkit.models.linear._SLOW_DTYPES", ())
+    monkeypatch.setattr("prefillkit.models.linear.dense._SLOW_DTYPES", ())
     heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     pair = tiny.pair(**heads, linear_key_head_dim=128, linear_value_head_dim=128)
     return [model.bfloat16() for model in pair]

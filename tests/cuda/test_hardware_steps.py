@@ -172,7 +172,7 @@ def test_an_unfit_transformers_is_named(gpu, monkeypatch, versions, reason):
 def model_rows(monkeypatch):
     # So that the layers choose their kernels as they do on a GPU, where matmuls stay torch's.
     monkeypatch.setattr(targets, "route_cpu_tensors", partial(route_cpu_tensors, as_device=True))
-    monkeypatch.setattr("prefillkit.models.linear._SLOW_DTYPES", ())
+    monkeypatch.setattr("prefillkit.models.linear.dense._SLOW_DTYPES", ())
     sizes = model.Sizes(40, 64, 2, ("linear_attention", "full_attention"))
     return lambda gpu: [task.run() for task in model.model_tasks(target_of(gpu), sizes)]
 

@@ -25,7 +25,7 @@ def outputs(gpu, dtype=BF16, **sizes):
 
 @pytest.fixture(autouse=True)
 def only_the_gpus_kernels(monkeypatch):
-    monkeypatch.setattr("prefillkit.models.linear._SLOW_DTYPES", ())
+    monkeypatch.setattr("prefillkit.models.linear.dense._SLOW_DTYPES", ())
 
 
 def operators(gpu):
