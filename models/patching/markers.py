@@ -42,7 +42,7 @@ def read_layout(call: Call) -> Layout:
 
 def _may_be_marked(call: Call) -> bool:
     may_be_numbered = isinstance(call.mask, Tensor) and call.mask.dtype != torch.bool
-    is_masked = may_be_numbered or bool(prepared_masks(call))
+    is_masked = may_be_numbered or len(prepared_masks(call)) > 0
     return call.tokens.shape[1] > 1 and (is_masked or call.positions is not None or _is_told(call))
 
 
@@ -157,7 +157,7 @@ def _later_starts(call: Call, row: _Neighbours, mask_numbers: Tensor | None) -> 
     is_free = ~(restarts | jumps).any() & ("flash" in call.attention or call.positions.ndim > 2)
     faults = ((restarts | jumps) != later) & ~is_free & ~filler
     refuse_where(
-        (faults & is_packed) | (restarts & ~later & ~filler & bool(told)),
+        (faults & is_packed) | (restarts & ~later & ~filler & (len(told) > 0)),
         "position_ids do not restart where the packed sequences start",
     )
     return later if told else later | _starts_by_position(call, row, restarts, jumps)
