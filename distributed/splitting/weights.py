@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ...models.linear.experts import WholeExperts
 from ...models.linear.packed import PackedLinear
+from ...models.rope import follows_length
 from ...ops.runtime.torch_private import own_buffers, own_modules, own_parameters, version_of
 from ..checksums import as_bytes, contents
 from ..replica import RankMismatchError, Replica
@@ -180,9 +181,7 @@ def _tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
 
 def _follows_the_length(module: nn.Module, name: str) -> bool:
     """Such a rope works its frequencies out again, from the original ones and the input."""
-    if not name.endswith("inv_freq") or "original" in name:
-        return False
-    return any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope"))
+    return name.endswith("inv_freq") and "original" not in name and follows_length(module)
 
 
 def _plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, Tensor]]:

@@ -10,7 +10,7 @@ from ..patching.decoder import DecoderStandIn
 from ..patching.layout import Layout
 from .chunks import can_cut, chunk_size, run_in_chunks
 from .layers import reason_for_stock
-from .masks import obstacle_to_sparse, packed_masks, sparse_masks
+from .masks import has_compressors, obstacle_to_sparse, packed_masks, sparse_masks
 
 #: Its cache keeps the last columns, tokens or not.
 COUNTS_PADDING = "DeepSeek-V4's sliding window"
@@ -39,7 +39,7 @@ class SparseDecoder(DecoderStandIn):
         if isinstance(call.mask, dict) and all(each is None for each in call.mask.values()):
             return self.stock(**call.given)
         is_4d = isinstance(call.mask, torch.Tensor) and call.mask.ndim == 4
-        if is_4d and set(call.config.layer_types) != {"sliding_attention"}:
+        if is_4d and has_compressors(call.config):
             raise ValueError("attention_mask is 4-D, and DeepSeek-V4's compressors take a 2-D one")
         if reason := _reason_for_stock(call):
             self.fall_back(reason)

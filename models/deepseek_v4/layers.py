@@ -45,11 +45,8 @@ class SparseAttention(StandIn):
 
         rotation = kwargs["position_embeddings"][layer.rope_layer_type]
         queries = Queries(layer, hidden, rotation)
-        rows, modules, counts = (
-            _extend_window(layer, hidden, rotation, cache),
-            streams_of(layer),
-            None,
-        )
+        rows = _extend_window(layer, hidden, rotation, cache)
+        modules, counts = streams_of(layer), None
         if offsets is not None:
             streams = {name: packed_stream(each, hidden, offsets) for name, each in modules.items()}
         else:

@@ -19,6 +19,10 @@ WINDOW = "prefillkit_window"
 OFFSETS = "prefillkit_offsets"
 
 
+def has_compressors(config: Any) -> bool:
+    return set(config.layer_types) != {"sliding_attention"}
+
+
 def are_sparse(masks: object) -> bool:
     return isinstance(masks, dict) and PADDING in masks
 
@@ -50,7 +54,7 @@ def sparse_masks(call: Call) -> dict[str, Any]:
     config, tokens = call.config, call.tokens
     valid = None if call.mask is None else call.mask.to(tokens.device, torch.bool)
     masks = {PADDING: valid, WINDOW: config.sliding_window}
-    if set(config.layer_types) != {"sliding_attention"}:
+    if has_compressors(config):
         masks["compression"] = create_compression_mask(config, tokens, valid, call.cache)
     return masks
 

@@ -64,19 +64,18 @@ class FusedDecoder(DecoderStandIn):
         return self._unfused(call) if has_gap else None
 
     def run_batch(self, call: Call, layout: Layout) -> Any:
-        changes: dict[str, Any] = {}
-        length, valid = call.tokens.shape[1], layout.valid
-        if layout.starts is not None:
-            if length > _GROUP_TOKENS and _is_better_in_groups(call):
-                return run_in_groups(call, layout, self._run_group, _GROUP_TOKENS)
-            changes = _packing_keywords(call, layout)
-        elif call.positions is None and valid is not None and not call.has_prepared_mask:
-            changes["position_ids"] = layout.positions()[:, -length:]
-        return self.stock(**call.given | changes | {"attention_mask": _masks(call, layout)})
+        is_long_pack = layout.starts is not None and call.tokens.shape[1] > _GROUP_TOKENS
+        if is_long_pack and _is_better_in_groups(call):
+            return run_in_groups(call, layout, self._run_whole, _GROUP_TOKENS)
+        return self._run_whole(call, layout)
 
-    def _run_group(self, call: Call, layout: Layout) -> Any:
-        changes = _packing_keywords(call, layout) | {"attention_mask": _masks(call, layout)}
-        return self.stock(**call.given | changes)
+    def _run_whole(self, call: Call, layout: Layout) -> Any:
+        changes: dict[str, Any] = {}
+        if layout.starts is not None:
+            changes = _packing_keywords(call, layout)
+        elif call.positions is None and layout.valid is not None and not call.has_prepared_mask:
+            changes["position_ids"] = layout.positions()[:, -call.tokens.shape[1] :]
+        return self.stock(**call.given | changes | {"attention_mask": _masks(call, layout)})
 
     def _unfused(self, call: Call) -> str | None:
         """Why a gated delta layer is going to run other code than ours, if one is."""

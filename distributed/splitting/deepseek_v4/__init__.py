@@ -14,6 +14,7 @@ from ....models.deepseek_v4.chunks import can_cut, chunk_size, run_in_chunks
 from ....models.deepseek_v4.connections import FusedHead, run_layer
 from ....models.deepseek_v4.decoder import COUNTS_PADDING
 from ....models.deepseek_v4.fuse import fuse
+from ....models.deepseek_v4.masks import has_compressors
 from ....models.patching.call import Call
 from ....models.patching.modules import can_skip
 from ....models.patching.stand_in import stand_in_of
@@ -41,7 +42,7 @@ class DeepseekV4(Family):
         return run(call)
 
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
-        if set(decoder.config.layer_types) == {"sliding_attention"}:
+        if not has_compressors(decoder.config):
             return torch.arange(past, valid.shape[1], device=valid.device)[None]
         return (valid.cumsum(1)[:, past:] - 1).clamp_min(0)
 

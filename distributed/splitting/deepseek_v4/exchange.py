@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.cache_utils import StaticSlidingWindowLayer
 from transformers.masking_utils import create_compression_mask
 
+from ....models.deepseek_v4.masks import has_compressors
 from ....models.deepseek_v4.norms import Rotation
 from ....models.deepseek_v4.streams import (
     compress,
@@ -44,7 +45,7 @@ class CacheWriter:
         self._prefill = prefill
         self._segments = prefill.segments
         self._cache = prefill.cache
-        if set(decoder.config.layer_types) != {"sliding_attention"}:
+        if has_compressors(decoder.config):
             new_columns = prefill.valid[:, prefill.past :, None]
             # Its width tells the cache how many entries to make room for.
             self._compression_mask = create_compression_mask(
