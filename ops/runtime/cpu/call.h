@@ -41,6 +41,7 @@ class Call {
     workers_ = std::max<int64_t>(1, std::min(threads, plan.most_workers));
     scratch_bytes_ = plan.scratch_bytes;
     shared_bytes_ = plan.shared_bytes;
+    phases_ = plan.phases;
   }
 
   int64_t workspace_bytes() const { return shared_bytes_ + workers_ * scratch_bytes_; }
@@ -51,10 +52,13 @@ class Call {
         !predates(context_, context_.trusts_indices)) {
       check_indices_(args_);
     }
-    if (workers_ == 1) {
-      run_workers(0, 1, this);
-    } else if (context_.parallel_for(0, workers_, 1, run_workers, this) != 0) {
-      throw Error{PK_RUNTIME_ERROR, "the thread pool failed"};
+    for (phase_ = 0; phase_ < phases_; ++phase_) {
+      next_task_ = 0;
+      if (workers_ == 1) {
+        run_workers(0, 1, this);
+      } else if (context_.parallel_for(0, workers_, 1, run_workers, this) != 0) {
+        throw Error{PK_RUNTIME_ERROR, "the thread pool failed"};
+      }
     }
   }
 
@@ -65,7 +69,8 @@ class Call {
     char* shared = static_cast<char*>(call.context_.workspace);
     for (int64_t index = begin; index < end; ++index) {
       char* scratch = shared + call.shared_bytes_ + index * call.scratch_bytes_;
-      call.kernel_.work(call.args_, {index, call.workers_, scratch, shared, &call.next_task_});
+      call.kernel_.work(call.args_,
+                        {index, call.workers_, scratch, shared, &call.next_task_, call.phase_});
     }
   }
 
@@ -76,6 +81,8 @@ class Call {
   int64_t workers_;
   int64_t scratch_bytes_;
   int64_t shared_bytes_;
+  int64_t phases_;
+  int64_t phase_ = 0;
   // On a cache line of its own, because every worker writes it.
   alignas(64) int64_t next_task_ = 0;
 };

@@ -12,6 +12,7 @@ struct Plan {
   int64_t scratch_bytes;  // for each worker
   int64_t most_workers;   // beyond this, waking a thread costs more than it saves
   int64_t shared_bytes;   // for all workers together
+  int64_t phases;         // every worker finishes one before any starts the next
 };
 
 // One of `count` workers that share a call. They may run at once or one after another.
@@ -20,7 +21,8 @@ struct Worker {
   int64_t count;
   char* scratch;
   char* shared;
-  int64_t* next_task;
+  int64_t* next_task;  // from 0 in each phase
+  int64_t phase;
 };
 
 template <class Args>

@@ -17,9 +17,17 @@ class Arena {
   }
 
   // Every worker gets the same array.
-  float* share(int64_t count) { return reinterpret_cast<float*>(shared_.cut(count * 4)); }
+  template <class T = float>
+  T* share(int64_t count) {
+    return reinterpret_cast<T*>(shared_.cut(count * sizeof(T)));
+  }
 
-  Plan plan(int64_t most_workers) const { return {scratch_.used, most_workers, shared_.used}; }
+  // The job is then built and run once for each, and the arrays keep their contents between them.
+  void keep_for_phases(int64_t count) { phases_ = count; }
+
+  Plan plan(int64_t most_workers) const {
+    return {scratch_.used, most_workers, shared_.used, phases_};
+  }
 
  private:
   struct Region {
@@ -35,6 +43,7 @@ class Arena {
 
   Region scratch_;
   Region shared_;
+  int64_t phases_ = 1;
 };
 
 // The Kernel that runs a Job: a class built from the arguments and an Arena, with most_workers()
