@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from prefillkit import compat
-from prefillkit.ops.runtime.gating.gradients import gradients_of
+from prefillkit.ops.runtime.gating.backward_trial import gradients_of
 from tests.ops import fla_source
 from tests.ops.inputs import delta_tokens
 

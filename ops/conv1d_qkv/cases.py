@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.gating import case
+from ..runtime.gating.backward_trial import Arguments, gradient_case, gradient_trial
 from ..runtime.gating.case import (
     BF16,
     DTYPE_NAMES,
@@ -21,7 +22,6 @@ from ..runtime.gating.case import (
     Trial,
     placed,
 )
-from ..runtime.gating.gradients import Arguments, gradient_case, gradient_trial
 from . import causal_conv1d_qkv, reference
 
 _RTOL = {BF16: 2**-7, FP16: 2**-10, FP32: 1e-5}

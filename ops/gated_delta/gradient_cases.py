@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..runtime.gating.backward_trial import Arguments, gradient_case, gradient_trial
 from ..runtime.gating.case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
-from ..runtime.gating.gradients import Arguments, gradient_case, gradient_trial
 from ..runtime.pytorch.plain import l2norm, sequence_rows
 from . import chunk_gated_delta_rule
 from .cases import RAW_GATES, Delta

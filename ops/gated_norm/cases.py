@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..runtime.gating import case
+from ..runtime.gating.backward_trial import gradient_case, gradient_trial
 from ..runtime.gating.case import BF16, DTYPE_NAMES, FP32, Case, Trial, placed
-from ..runtime.gating.gradients import gradient_case, gradient_trial
 from . import gated_norm, reference
 
 #: The error of the exponential's polynomial.

@@ -20,7 +20,7 @@ from prefillkit.distributed import (
 )
 from prefillkit.ops import reference
 from prefillkit.ops.gated_delta.gradient_cases import recurrence
-from prefillkit.ops.runtime.gating.gradients import TOLERANCE
+from prefillkit.ops.runtime.gating.backward_trial import TOLERANCE
 from tests.distributed.cases import combinations
 from tests.distributed.test_gated_delta import DIMS, bounds, plan_for
 

@@ -14,7 +14,7 @@ from prefillkit.ops.conv1d_qkv import backward as conv_backward
 from prefillkit.ops.gated_delta import backward as delta_backward
 from prefillkit.ops.gated_norm import backward as norm_backward
 from prefillkit.ops.gated_norm import gated_norm, reference
-from prefillkit.ops.runtime.gating.gradients import gradients_of
+from prefillkit.ops.runtime.gating.backward_trial import gradients_of
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from prefillkit.ops.runtime.pytorch.gradients import second_derivatives
 from tests.ops.inputs import chunk_call, conv_call, update_call
