@@ -54,6 +54,7 @@ innermost_saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 assert_async, grouped_mm = _find("_assert_async"), _find("_grouped_mm")
 has_avx512 = _find("cpu._is_avx512_supported", lambda: False)
 has_avx512_bf16 = _find("cpu._is_avx512_bf16_supported", lambda: False)
+has_amx = _find("cpu._is_amx_tile_supported", lambda: False)
 
 _dispatch_modes = _find("_C._len_torch_dispatch_stack")
 _function_modes = _find("_C._is_torch_function_mode_enabled")
