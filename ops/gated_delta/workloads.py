@@ -14,8 +14,7 @@ from .plain_chunked import chunked_delta_rule
 
 class DeltaRule(Workload):
     operator = "chunk_gated_delta_rule"
-    # The last leaves room for Intel's slower BF16 dot products and faster fp32 matmul.
-    floors = cpu_floors(portable=0.05, avx2=0.25, avx512=0.25, avx512bf16=0.2)
+    floors = cpu_floors(portable=0.05, avx2=0.15, avx512=0.25, avx512bf16=0.15)
 
     def __init__(
         self,
@@ -53,7 +52,7 @@ class DeltaRule(Workload):
     def limit(self) -> Limit:
         # Reading the state by k and by q, and updating it: no algorithm multiplies less.
         v = self.tokens[2]
-        return matmul_limit(3 * v.numel() * v.shape[-1], v.device)
+        return matmul_limit(3 * v.numel() * v.shape[-1], v.device, bf16_dots=True)
 
 
 class DeltaUpdate(DeltaRule):

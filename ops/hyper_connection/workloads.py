@@ -13,7 +13,7 @@ _STREAMS = 4
 class Collapse(Workload):
     operator = "hyper_collapse"
     functions = hyper_collapse, reference.hyper_collapse
-    floors = cpu_floors(portable=0.03, avx2=0.1, avx512=0.1, avx512bf16=0.1)
+    floors = cpu_floors(portable=0.03, avx2=0.08, avx512=0.1, avx512bf16=0.1)
 
     def __init__(self, tokens: int, width: int, device: torch.device) -> None:
         streams = torch.randn(tokens, _STREAMS, width, dtype=BF16, device=device)

@@ -13,7 +13,7 @@ class Indexer(Workload):
 
     operator = "index_topk"
     functions = index_topk, reference.index_topk
-    floors = cpu_floors(portable=0.05, avx2=0.2, avx512=0.2, avx512bf16=0.2)
+    floors = cpu_floors(portable=0.05, avx2=0.18, avx512=0.2, avx512bf16=0.2)
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Indexer(Workload):
         self.products = int(ends.sum()) * heads * head_dim
 
     def limit(self) -> Limit:
-        return matmul_limit(self.products, self.call["q"].device)
+        return matmul_limit(self.products, self.call["q"].device, bf16_dots=True)
 
 
 SHAPES = {

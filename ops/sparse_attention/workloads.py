@@ -13,7 +13,7 @@ class SparseAttention(Workload):
 
     operator = "sparse_attention"
     functions = sparse_attention, reference.sparse_attention
-    floors = cpu_floors(portable=0.05, avx2=0.2, avx512=0.2, avx512bf16=0.2)
+    floors = cpu_floors(portable=0.05, avx2=0.16, avx512=0.2, avx512bf16=0.15)
 
     def __init__(
         self,
@@ -42,7 +42,8 @@ class SparseAttention(Workload):
         self.rows = window + (chosen or entries)
 
     def limit(self) -> Limit:
-        return matmul_limit(2 * self.rows * self.call["q"].numel(), self.call["q"].device)
+        q = self.call["q"]
+        return matmul_limit(2 * self.rows * q.numel(), q.device, bf16_dots=True)
 
 
 SHAPES = {

@@ -20,7 +20,9 @@ from prefillkit.bench.shapes import Use
 from prefillkit.ops.conv1d_qkv.workloads import Convolution
 from prefillkit.ops.gated_norm.workloads import Norm
 from prefillkit.ops.runtime.gating.uses import shape
+from prefillkit.ops.runtime.gating.workload import matmul_limit
 from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from tests.ops.inputs import Altering
 
 
@@ -243,6 +245,15 @@ def test_every_level_has_its_floors_or_is_labelled():
     for isa in {*CpuBackend().isas(runnable=False), "neon"}:
         for name in shapes.names_for(Use.TIMED):
             assert Floors().find(f"cpu:{isa}", name).source in (f"cpu:{isa}", "cpu:portable")
+
+
+def test_a_matmul_limit_has_the_arithmetic_of_the_kernel_at_its_level():
+    best, cpu = CpuBackend().isas()[0], torch.device("cpu")
+    for isa in {best, "portable"}:
+        with route_cpu_tensors(CpuBackend(isa)):
+            assert matmul_limit(1, cpu).name == "fp32 matmul"
+            expected = "bf16 matmul" if "bf16" in isa or "amx" in isa else "fp32 matmul"
+            assert matmul_limit(1, cpu, bf16_dots=True).name == expected
 
 
 def test_a_report_vouches_only_for_a_whole_pass_on_the_same_bytes(tmp_path):

@@ -1,15 +1,23 @@
 """An operator as a workload: its inputs, its plain-torch baseline and the machine's limit."""
 
+import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from ..library.cpu import CpuBackend
+from ..library.selection import backend_for
+from ..torch_private import onednn_linear
+from .case import BF16, DTYPE_NAMES, FP32
+
 HEAD_DIM = 128
 RAGGED = [700, 13, 301, 1, 95, 937]
+_BF16_LEVELS = ("avx512bf16",)
 
 
 @dataclass(frozen=True)
@@ -52,12 +60,30 @@ def copy_limit(source: Tensor, factor: float = 1.0) -> Limit:
     return Limit("copy", lambda: target.copy_(source), factor)
 
 
-def matmul_limit(products: int, device: torch.device) -> Limit:
+def matmul_limit(products: int, device: torch.device, *, bf16_dots: bool = False) -> Limit:
+    """torch's fastest matmul in the kernel's arithmetic. A CPU kernel multiplies in fp32, unless it
+    uses `bf16_dots` and runs at a level that has them."""
     on_cpu = device.type == "cpu"
-    size, dtype = (1024, torch.float32) if on_cpu else (8192, torch.bfloat16)
+    in_fp32 = on_cpu and not (bf16_dots and _level_matches_torchs_bf16(device))
+    size, dtype = 1024 if on_cpu else 8192, FP32 if in_fp32 else BF16
     a, b, product = torch.randn(3, size, size, dtype=dtype, device=device)
-    name = "fp32 matmul" if on_cpu else "bf16 matmul"
-    return Limit(name, lambda: torch.mm(a, b, out=product), products / size**3)
+    call = partial(torch.mm, a, b, out=product)
+    if on_cpu and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        # In fp32, torch.mm is MKL's, which oneDNN beats on AMD's chips.
+        call = min(call, partial(onednn_linear, a, b, None), key=_least_seconds)
+    return Limit(f"{DTYPE_NAMES[dtype]} matmul", call, products / size**3)
+
+
+def _level_matches_torchs_bf16(device: torch.device) -> bool:
+    """torch's bf16 matmul uses the best that the chip has, so it is no limit for a lower level."""
+    backend = backend_for(device)
+    if not isinstance(backend, CpuBackend):
+        return False
+    return backend.isa in _BF16_LEVELS and backend.isa == backend.isas()[0]
+
+
+def _least_seconds(call: Callable[[], object]) -> float:
+    return min(timeit.repeat(call, number=1, repeat=3))
 
 
 def ranges(starts: Tensor | int, ends: Tensor) -> Tensor:
