@@ -1,4 +1,4 @@
-"""A stand-in for the manylinux image, made from conda-forge packages alone and without root."""
+"""A substitute for the manylinux image, made from conda-forge packages alone and without root."""
 
 import tarfile
 import tempfile

@@ -11,8 +11,8 @@ from pathlib import Path
 from ..steps import ReleaseError
 from ..variants import Variant, all_machines, all_variants
 
-#: The stand-in for bisheng writes this into all device code that it makes.
-STAND_IN_LABEL = b"Made by prefillkit's stand-in for bisheng. It cannot run on an NPU."
+#: The fake of bisheng writes this into all device code that it makes.
+FAKE_COMPILER_LABEL = b"Made by prefillkit's fake of bisheng. It cannot run on an NPU."
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class Wheel:
             (name,) = (each for each in archive.namelist() if each.endswith(".dist-info/METADATA"))
             return BytesParser().parsebytes(archive.read(name))
 
-    def is_from_stand_in(self) -> bool:
+    def is_from_fake(self) -> bool:
         """Told from the wheel's own bytes, so it holds wherever and however the wheel was built."""
         with zipfile.ZipFile(self.path) as archive:
-            return any(STAND_IN_LABEL in archive.read(name) for name in archive.namelist())
+            return any(FAKE_COMPILER_LABEL in archive.read(name) for name in archive.namelist())
 
     def discard(self) -> None:
         for path in (self.path, *self.reports(), *self.objects.glob("*")):

@@ -1,1 +1,1 @@
-"""Stand-ins for hardware that run the shipped kernels: CUDA, Ascend, and other CPUs."""
+"""Emulators of hardware that run the shipped kernels: CUDA, Ascend, and other CPUs."""

@@ -112,8 +112,8 @@ def _ascend_code(subject: _Subject) -> str:
         code = library.section(".aicore_binary")
         if ELF_MAGIC not in code:
             raise ReleaseError(f"{library.name} holds no device code; was it compiled by bisheng?")
-    if subject.wheel.is_from_stand_in():
-        return "FROM A STAND-IN for bisheng: it cannot run on an NPU, and no real index gets it"
+    if subject.wheel.is_from_fake():
+        return "FROM A FAKE bisheng: it cannot run on an NPU, and no real index gets it"
     return f"{len(code) >> 10} KiB for the AI cores"
 
 

@@ -31,7 +31,8 @@ def _wheel_entry(gated: Gated) -> dict[str, Any]:
         "machine": wheel.machine,
         "commit": audit["commit"],
         "builder": audit["builder"],
-        "stand_in_compiler": wheel.is_from_stand_in(),
+        # The key is part of the stored format.
+        "stand_in_compiler": wheel.is_from_fake(),
         "built_twice": any(result["check"] == "reproducible" for result in audit["results"]),
         "evidence": gated.evidence,
         "previous": regression.get("previous"),
@@ -123,10 +124,10 @@ def notes(release: Release, waived: bool) -> str:
     for entry in map(_wheel_entry, release.wheels):
         lines.append("| `{name}` | {evidence} | {same_results_as_previous} |".format(**entry))
     for each in release.wheels:
-        if each.wheel.is_from_stand_in():
+        if each.wheel.is_from_fake():
             lines += [
                 "",
-                f"**A stand-in compiler built `{each.wheel.path.name}`.** Never install it.",
+                f"**A fake compiler built `{each.wheel.path.name}`.** Never install it.",
             ]
     for warning in release.warnings:
         lines += ["", warning]

@@ -70,8 +70,8 @@ class Release:
 
     def require_fit_for(self, index: Index, allow_no_hardware: bool, tagged: bool = True) -> None:
         """What a real index asks beyond the gates."""
-        if names := ", ".join(e.wheel.label for e in self.wheels if e.wheel.is_from_stand_in()):
-            raise ReleaseError(f"a stand-in compiler built {names}, which no real index may get")
+        if names := ", ".join(e.wheel.label for e in self.wheels if e.wheel.is_from_fake()):
+            raise ReleaseError(f"a fake compiler built {names}, which no real index may get")
         self.source.require_releasable(tagged)
         require_owned_extras(index, [each.wheel for each in self.wheels])
         if index.is_pypi and not self.wheels[0].wheel.metadata().get_all("Project-URL"):

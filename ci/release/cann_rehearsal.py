@@ -1,4 +1,4 @@
-"""A CANN wheel's whole way, from its build to an install, in an image that stands in for CANN.
+"""A CANN wheel's whole way, from its build to an install, in an image that imitates CANN.
 
 The wheel is labelled, and stays out of dist/.
 """
@@ -28,13 +28,13 @@ _BASES = {"cpu": "packages"}
 _EMULATORS = ("aclnn/include/**/*.h", "aclnn/*.cpp", "ascend/*.h", "ascend/machine.cpp")
 
 
-def stand_in_image() -> str:
+def fake_image() -> str:
     emulators, headers = ROOT / "ci" / "emulators", caller_headers()
-    paths = (p for each in (*_EMULATORS, "cann/stand_in/*") for p in emulators.glob(each))
+    paths = (p for each in (*_EMULATORS, "cann/fake_toolkit/*") for p in emulators.glob(each))
     files = {f"emulators/{p.relative_to(emulators)}": p for p in paths if p.is_file()}
     files |= {str(path.relative_to(headers)): path for path in headers.glob("acl/**/*.h")}
     base = Images(this_machine(), _BASES).builder(variant_named("cpu"))
-    return build_image("cann-stand-in", "cann-stand-in", base, {"clang": ["clangxx=19"]}, files)
+    return build_image("fake-cann", "fake-cann", base, {"clang": ["clangxx=19"]}, files)
 
 
 def _require_refusal(release: Release, folder: Path) -> None:
@@ -43,15 +43,15 @@ def _require_refusal(release: Release, folder: Path) -> None:
         try:
             release.require_fit_for(index, allow_no_hardware=True)
         except ReleaseError as error:
-            if "stand-in" not in str(error):
+            if "fake compiler" not in str(error):
                 raise
             print(f"  refused: {error}")
         else:
-            raise ReleaseError("a real index would get the stand-in's wheel")
+            raise ReleaseError("a real index would get the fake's wheel")
 
 
 def _rehearse(pipeline: Pipeline) -> None:
-    image = stand_in_image()
+    image = fake_image()
     images = _BASES | {_VARIANT: image}
     variants = [variant_named(name) for name in (_VARIANT, "cpu")]
     plugin, core = pipeline.wheels(variants, DockerBuilder(images), twice=False)

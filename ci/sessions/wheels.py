@@ -26,6 +26,6 @@ def cann(session: nox.Session) -> None:
 
 @nox.session
 def cann_rehearsal(session: nox.Session) -> None:
-    """Build, audit, gate, publish and install a CANN wheel, with a stand-in for CANN."""
+    """Build, audit, gate, publish and install a CANN wheel, with a fake of CANN."""
     install_locked(session)
     session.run("python", "-m", "ci.release.cann_rehearsal")

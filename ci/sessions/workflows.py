@@ -11,7 +11,7 @@ _ISOLATED = ("unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo 
 
 @nox.session
 def workflows(session: nox.Session) -> None:
-    """Run the workflows in act, with stand-ins for builds and gates. Arguments go to pytest."""
+    """Run the workflows in act, with fakes of builds and gates. Arguments go to pytest."""
     install_locked(session)
     session.install("--quiet", "hypothesis", "nox", "pytest")
     act = conda_prefix("act", "act=0.2.87") / "bin" / "act"

@@ -43,11 +43,11 @@ class Segments:
         self.rows = len(self.plan.rows)
 
     def shard(self, whole: Tensor, dim: int = 1) -> Tensor:
-        """This rank's rows. transformers cannot run on none, so an empty rank gets a stand-in."""
+        """This rank's rows. transformers cannot run on none, so an empty rank gets a dummy row."""
         return self.plan.shard(whole, dim) if self.rows else whole.narrow(dim, 0, 1)
 
     def split(self, local: Tensor) -> Sequence[Tensor]:
-        """The rows of each piece in `mine`, without any stand-in."""
+        """The rows of each piece in `mine`, without any dummy row."""
         return local[:, : self.rows].split_with_sizes([piece.size for piece in self.mine], dim=1)
 
     def gather(self, local: Tensor) -> Tensor:

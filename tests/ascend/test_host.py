@@ -1,4 +1,4 @@
-"""The host side: the chip, the workspace, and a stand-in for torch_npu."""
+"""The host side: the chip, the workspace, and a fake of torch_npu."""
 
 import subprocess
 import sys
@@ -99,8 +99,8 @@ def test_every_call_drains_the_queue_on_its_device_after_allocating(
         torch_npu.events.append("allocate")
         return torch.empty(*arguments, **options)
 
-    stand_in = SimpleNamespace(empty=allocate, uint8=torch.uint8)
-    monkeypatch.setattr("prefillkit.ops.runtime.library.backend.torch", stand_in)
+    fake = SimpleNamespace(empty=allocate, uint8=torch.uint8)
+    monkeypatch.setattr("prefillkit.ops.runtime.library.backend.torch", fake)
     call_on(backend)
     call_on(backend)
     assert torch_npu.events == ["enter", "drain", "allocate", "drain", "leave"] * 2

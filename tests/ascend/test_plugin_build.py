@@ -12,7 +12,7 @@ import pytest
 
 from ci.build.plugins import stage
 from ci.emulators.ascend import build
-from ci.emulators.cann.stand_in.bisheng import clang_arguments
+from ci.emulators.cann.fake_toolkit.bisheng import clang_arguments
 from ci.variants import variant_named
 
 INSTALL_INFO = f"{platform.machine()}-linux/ascend_toolkit_install.info"

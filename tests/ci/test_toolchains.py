@@ -1,4 +1,4 @@
-"""Installing toolchains. `rattler` here is a stand-in that crashes any interpreter at its exit."""
+"""Installing toolchains. `rattler` here is a fake that crashes any interpreter at its exit."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""The GPU command and its build, with stand-ins for nvcc, compute-sanitizer and the GPU."""
+"""The GPU command and its build, with fakes of nvcc, compute-sanitizer and the GPU."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The tasks of the GPU command, rehearsed in the emulator with a stand-in for the clock."""
+"""The tasks of the GPU command, rehearsed in the emulator with a fake of the clock."""
 
 import re
 import sys

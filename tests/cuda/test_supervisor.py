@@ -46,7 +46,7 @@ behaviours = {
 }
 pairs = [name.split("/") for name in sys.argv[1:-1]]
 tasks = [Task(f"{g}/{b}", g, behaviours[b], 0.2 if g == "brief" else 600) for g, b in pairs]
-serve(tasks, Orders(**json.loads(sys.argv[-1])), synchronize, gpu="a stand-in")
+serve(tasks, Orders(**json.loads(sys.argv[-1])), synchronize, gpu="a fake")
 """
 
 
@@ -65,7 +65,7 @@ def run(tmp_path):
 def test_a_pass_names_what_it_skipped(run):
     verdict, report, _ = run("a/passes", "a/prints", "b/skips")
     assert verdict == "passed: 2 passed, 1 skipped\n    skipped: a peer is not installed"
-    assert (report["complete"], report["gpu"]) == (True, "a stand-in")
+    assert (report["complete"], report["gpu"]) == (True, "a fake")
 
 
 def test_skipping_everything_is_no_pass(run):

@@ -1,4 +1,4 @@
-"""Finding a device's plugin, with the CPU library standing in for its kernels."""
+"""Finding a device's plugin, with the CPU library in place of its kernels."""
 
 import shutil
 from pathlib import Path

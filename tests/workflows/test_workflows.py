@@ -34,7 +34,7 @@ def sessions():
 
 
 def passed(run):
-    """The stand-in for ci/nox takes any session and arguments, so ask the real ones."""
+    """The fake of ci/nox takes any session and arguments, so ask the real ones."""
     assert {call[0] for call in run.calls} <= sessions()
     for session, _, *arguments in run.calls:
         if session in ("wheels", "gate"):

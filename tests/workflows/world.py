@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ci.build.source import ROOT
-from tests.workflows.stand_ins.gh import Releases
+from tests.workflows.fakes.gh import Releases
 
 REPOSITORY = "owner/prefillkit"
-STAND_INS = Path(__file__).parent / "stand_ins"
-_COPIED = (".github", "ci", "tests/ci/release", "tests/workflows/stand_ins")
+FAKES = Path(__file__).parent / "fakes"
+_COPIED = (".github", "ci", "tests/ci/release", "tests/workflows/fakes")
 _FILES = (".gitignore", "LICENSE", "README.md", "pyproject.toml")
 _RUNNERS = ("ubuntu-24.04", "ubuntu-24.04-arm", "self-hosted")
 _INPUTS = {
@@ -37,7 +37,7 @@ def _python(*arguments):
 
 
 def _action(name):
-    command = _python("-S", STAND_INS / "actions.py", name)
+    command = _python("-S", FAKES / "actions.py", name)
     step = {"run": command, "shell": "bash", "env": {"INPUTS": "${{ toJSON(inputs) }}"}}
     inputs = {key: {"default": ""} for key in _INPUTS[name]}
     return {"name": name, "inputs": inputs, "runs": {"using": "composite", "steps": [step]}}
@@ -70,10 +70,10 @@ class World:
         for path in self.origin.glob(".github/workflows/*"):
             told = r"\g<0>\n    env:\n      RUNS_ON: |\n        \1"
             path.write_text(re.sub(r"^    runs-on: (.*)", told, path.read_text(), flags=re.M))
-        sessions = _python("-m", "tests.workflows.stand_ins.sessions")
+        sessions = _python("-m", "tests.workflows.fakes.sessions")
         _script(self.origin / "ci" / "nox", f'exec {sessions} "$@"')
         _script(self.origin / ".ci" / "run", '[ "$BROKEN" != checks ]')
-        _script(folder / "bin" / "gh", f'exec {_python("-S", STAND_INS / "gh.py")} "$@"')
+        _script(folder / "bin" / "gh", f'exec {_python("-S", FAKES / "gh.py")} "$@"')
         # The jobs run on this very machine, and must not change it.
         _script(folder / "bin" / "sudo", "true")
         for name in _INPUTS:
@@ -120,7 +120,7 @@ class World:
         if tag:
             self.git("tag", "--annotate", f"--message={tag}", tag)
 
-    def _stand_ins_for_actions(self):
+    def _fakes_for_actions(self):
         texts = "".join(path.read_text() for path in self.origin.glob(".github/**/*.yml"))
         for action, name in set(re.findall(r"uses: (actions/([\w-]+)@\w+)", texts)):
             yield f"--local-repository={action}={self.folder / 'actions' / name}"
@@ -136,7 +136,7 @@ class World:
             *(f"--eventpath={event_file}", "--json", "--no-cache-server", "--no-skip-checkout"),
             *("--container-daemon-socket=-", "--secret=GITHUB_TOKEN=of-the-run"),
             *(f"--platform={runner}=-self-hosted" for runner in _RUNNERS),
-            *self._stand_ins_for_actions(),
+            *self._fakes_for_actions(),
             *(f"--var={each}" for each in variables),
             *(f"--secret={each}" for each in secrets),
             *(f"--env={each}" for each in env),

@@ -1,4 +1,4 @@
-# The product's libcust_opapi.so on a stand-in for CANN, and programs that call it. build.py sets:
+# The product's libcust_opapi.so on a fake of CANN, and programs that call it. build.py sets:
 #   OPS       the product's ops folder
 #   KERNELS   the Ascend library on the simulator
 #   HEADERS   the folder that holds CANN's acl/

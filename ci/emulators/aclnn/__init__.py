@@ -1,1 +1,1 @@
-"""The ACLNN operators without CANN. docs/aclnn.md says what stands in for it."""
+"""The ACLNN operators without CANN. docs/aclnn.md says how it is imitated."""

@@ -1,4 +1,4 @@
-// Stands in for CANN's runtime, under its real header. The device's memory is the host's, and a
+// A fake of CANN's runtime, under its real header. The device's memory is the host's, and a
 // stream does its work at once. Kernels are launched by ci/emulators/ascend.
 #include <acl/acl.h>
 

@@ -19,7 +19,7 @@ def build_package(
     flags: str = "",
     programs: Sequence[Path] = (ROOT / "examples/aclnn.cpp",),
 ) -> Path:
-    """A folder with the package in plugin/, CANN's stand-ins in lib64/ and `programs` in bin/."""
+    """A folder with the package in plugin/, CANN's fakes in lib64/ and `programs` in bin/."""
     folder = BUILD / "aclnn-emulator" / name
     tree, installed = folder / "tree", folder / "installed"
     settings = {

@@ -1,4 +1,4 @@
-// Stands in for CANN's libnnopbase: the caller's tensors and arrays, and the record of failures.
+// A fake of CANN's libnnopbase: the caller's tensors and arrays, and the record of failures.
 #include <aclnn/acl_meta.h>
 
 #include <algorithm>

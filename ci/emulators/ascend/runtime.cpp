@@ -1,4 +1,4 @@
-// Stands in for CANN's runtime and for bisheng's launches, and lets the tests set up the chip.
+// A fake of CANN's runtime and of bisheng's launches, and lets the tests set up the chip.
 #include <acl/acl.h>
 
 #include <utility>

@@ -1,1 +1,1 @@
-"""CANN without an NPU: its simulator in a container, and stand-ins for its compiler and toolkit."""
+"""CANN without an NPU: its simulator in a container, and fakes of its compiler and toolkit."""

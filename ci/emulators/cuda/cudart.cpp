@@ -1,4 +1,4 @@
-// Stands in for the CUDA runtime, so that the library's own object files run on the interpreter.
+// A fake of the CUDA runtime, so that the library's own object files run on the interpreter.
 // The functions named emulator_* are for __init__.py.
 #include <cuda_runtime_api.h>
 

@@ -101,7 +101,7 @@ class MtpDraft(Draft):
             shard_layer(self.layers[0], Sharder(parallelism.replica, self))
         is_whole = streams.shape[1] == ids.shape[1]
         if not can_split(self.target, foreign_changes(self, self, *FAMILY.bypassed(self))):
-            # With one token, the first rank has it and the others have a stand-in.
+            # With one token, the first rank has it and the others have a dummy row.
             if not is_whole or ids.shape[1] == 1:
                 segments = Segments(ids.shape[1], parallelism.replica.cp, parallelism.split)
                 streams = segments.gather(streams)

@@ -3,7 +3,7 @@ import pytest
 from ci.build.source import Source
 from ci.release.pipeline import Pipeline
 from tests.ci.release.fake_index import FakeIndex
-from tests.ci.release.stand_ins import VERSION, make_sdist, make_wheel, pass_gates
+from tests.ci.release.fakes import VERSION, make_sdist, make_wheel, pass_gates
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""An index on loopback, which stands in for a real one."""
+"""An index on loopback, which imitates a real one."""
 
 import base64
 import hashlib

@@ -16,8 +16,8 @@ from ci.publish.index import Index
 from ci.publish.trends import trends
 from ci.publish.upload import Release
 from ci.steps import ReleaseError
-from tests.ci.release.stand_ins import report
-from tests.workflows.stand_ins import gh
+from tests.ci.release.fakes import report
+from tests.workflows.fakes import gh
 
 
 @pytest.fixture

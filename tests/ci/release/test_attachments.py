@@ -3,7 +3,7 @@ import json
 from ci.gates.report import sha256
 from ci.publish.attachments import write_attachments
 from ci.publish.upload import Release
-from tests.ci.release.stand_ins import report
+from tests.ci.release.fakes import report
 
 
 def test_the_attachments_describe_the_wheels(pipeline, gated_wheel):

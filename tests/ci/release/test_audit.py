@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 
 from ci.build.source import ROOT
-from ci.build.wheel import STAND_IN_LABEL
+from ci.build.wheel import FAKE_COMPILER_LABEL
 from ci.gates import audit as audit_module
 from ci.gates.audit import audit
 from ci.gates.libraries import declared_symbols
 from ci.gates.report import require_passed
 from ci.steps import ReleaseError
 from ci.variants import all_machines, this_machine
-from tests.ci.release.stand_ins import library, make_wheel
+from tests.ci.release.fakes import library, make_wheel
 
 CORE = "prefillkit/libprefillkit_cpu.so"
 DEVICE_CODE = 'static const char code[] __attribute__((used, section(".aicore_binary"))) = "%s";'
@@ -134,10 +134,10 @@ def test_a_cann_wheel_needs_both_libraries(tmp_path):
         check(make_wheel(tmp_path, "cann91"))
 
 
-def test_the_report_labels_a_stand_ins_wheel(tmp_path, without_twine):
-    labelled = DEVICE_CODE % rf"\177ELF{STAND_IN_LABEL.decode()}"
-    assert "FROM A STAND-IN" in str(check(cann_wheel(tmp_path, aclnn=labelled))["results"])
-    assert "STAND-IN" not in str(check(cann_wheel(tmp_path))["results"])
+def test_the_report_labels_a_fakes_wheel(tmp_path, without_twine):
+    labelled = DEVICE_CODE % rf"\177ELF{FAKE_COMPILER_LABEL.decode()}"
+    assert "FROM A FAKE" in str(check(cann_wheel(tmp_path, aclnn=labelled))["results"])
+    assert "FAKE" not in str(check(cann_wheel(tmp_path))["results"])
 
 
 def test_a_library_for_another_machine(tmp_path, without_twine):

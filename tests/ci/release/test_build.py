@@ -17,7 +17,7 @@ from ci.release.command import run_session
 from ci.steps import ReleaseError
 from ci.variant_tables import generated_files, jobs
 from ci.variants import all_machines, all_variants, this_machine, variant_named
-from tests.ci.release.stand_ins import library, make_sdist, make_wheel
+from tests.ci.release.fakes import library, make_sdist, make_wheel
 
 DOCKER = """#!/bin/sh
 cd "$(dirname "$0")"
@@ -135,7 +135,7 @@ class CoreOnly:
     def prepare(self, variant):
         if variant.is_plugin:
             raise UnavailableError("no toolkit")
-        return "a stand-in"
+        return "a fake"
 
     def compile(self, wheel, project, epoch):
         assert (project / "PKG-INFO").exists()

@@ -15,7 +15,7 @@ from ci.gates import cann_simulator, under_qemu
 from ci.gates.cases import all_cases
 from ci.gates.report import read_report
 from prefillkit.ops.runtime.library.cpu import CpuBackend
-from tests.ci.release.stand_ins import library, make_wheel
+from tests.ci.release.fakes import library, make_wheel
 
 ASCENDCL = """
 #include <stdlib.h>

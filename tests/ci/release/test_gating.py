@@ -16,7 +16,7 @@ from ci.gates.under_qemu import affordable_cases
 from ci.release.gating import by_torch
 from ci.steps import ReleaseError
 from ci.variants import all_machines, all_variants, supported_ends, variant_named
-from tests.ci.release.stand_ins import report
+from tests.ci.release.fakes import report
 
 
 def rooms(folder, machine, end):

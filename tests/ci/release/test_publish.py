@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from ci.build.source import Source, unpack_sdist
-from ci.build.wheel import STAND_IN_LABEL
+from ci.build.wheel import FAKE_COMPILER_LABEL
 from ci.gates.evidence import gated
 from ci.gates.report import sha256
 from ci.publish import index as index_module
@@ -18,7 +18,7 @@ from ci.publish.previous import fetch_previous
 from ci.publish.upload import Release, upload
 from ci.release.command import run_session
 from ci.steps import ReleaseError, run
-from tests.ci.release.stand_ins import VERSION, make_sdist, make_wheel, pass_gates, report
+from tests.ci.release.fakes import VERSION, make_sdist, make_wheel, pass_gates, report
 
 
 @pytest.fixture
@@ -185,11 +185,11 @@ def test_a_release_that_lacks_a_machine_says_so(pipeline, gated_wheel, publish, 
             assert (f"has no {other} wheel of cpu" in text) == warned
 
 
-def test_a_stand_in_compilers_wheel_reaches_no_real_index(pipeline, gated_wheel, refused):
+def test_a_fake_compilers_wheel_reaches_no_real_index(pipeline, gated_wheel, refused):
     gated_wheel("cpu")
-    wheel = make_wheel(pipeline.dist, "cann91", files={"x.so": STAND_IN_LABEL})
+    wheel = make_wheel(pipeline.dist, "cann91", files={"x.so": FAKE_COMPILER_LABEL})
     pass_gates(wheel, pipeline.sdist, pipeline.source.commit)
-    refused("a stand-in compiler built cann91", "--allow-no-hardware")
+    refused("a fake compiler built cann91", "--allow-no-hardware")
 
 
 def test_the_core_can_be_released_alone(pipeline, gated_wheel, publish, server):

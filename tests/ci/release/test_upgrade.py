@@ -1,4 +1,4 @@
-"""pip, the embedded index and the real core, with a stand-in for the CUDA plugin."""
+"""pip, the embedded index and the real core, with a fake of the CUDA plugin."""
 
 import sysconfig
 import venv
@@ -12,7 +12,7 @@ from ci.publish.local_index import local_index
 from ci.publish.rehearsal import pip_install, rehearse
 from ci.toml import read_toml
 from prefillkit.ops.runtime.library.cpu import CpuBackend
-from tests.ci.release.stand_ins import make_wheel
+from tests.ci.release.fakes import make_wheel
 
 EXTRA = 'Provides-Extra: cu13\nRequires-Dist: prefillkit-cu13>=0.1; extra == "cu13"\n'
 

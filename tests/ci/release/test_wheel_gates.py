@@ -24,9 +24,9 @@ from prefillkit.bench import timing
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
-from tests.ci.release.stand_ins import library, make_wheel
+from tests.ci.release.fakes import library, make_wheel
 
-#: Stands in for the workloads and for the clock, so that no time is measured.
+#: A fake of the workloads and of the clock, so that no time is measured.
 WORKLOADS = """
 import pathlib
 import sys
@@ -99,7 +99,7 @@ def test_no_side_runs_twice_in_a_row():
 
 @pytest.fixture
 def compare(tmp_path, monkeypatch):
-    """Compares two stand-ins, each given as its `__init__.py`."""
+    """Compares two fakes, each given as its `__init__.py`."""
     monkeypatch.setattr(regression, "_SITTINGS", 1)
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     # An editable install's hook would come before PYTHONPATH. The gate refuses such an install.

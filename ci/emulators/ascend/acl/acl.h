@@ -1,4 +1,4 @@
-// The part of CANN's runtime that the host code calls. runtime.cpp stands in for it.
+// The part of CANN's runtime that the host code calls. runtime.cpp imitates it.
 #pragma once
 
 #include <cstdint>

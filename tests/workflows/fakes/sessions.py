@@ -21,7 +21,7 @@ DOCTOR = "from importlib import metadata\nprint([each.name for each in metadata.
 
 def build(source, dist, variant):
     from ci.gates.report import sha256
-    from tests.ci.release.stand_ins import make_wheel, report
+    from tests.ci.release.fakes import make_wheel, report
 
     # The real sdist, made once for all jobs.
     kept = WORLD / "sdists" / "-".join((source.commit, *source.dropped_extras)) / source.sdist_name
@@ -45,7 +45,7 @@ def gate(source, dist, variant, arguments):
     from ci.build.wheel import built_wheels
     from ci.gates.evidence import passed_report
     from ci.variants import variant_named
-    from tests.ci.release.stand_ins import pass_gates, report
+    from tests.ci.release.fakes import pass_gates, report
 
     needed = [variant_named("cpu"), variant_named(variant)]
     _, wheel = built_wheels(dist, source.version, needed, [platform.machine()])
@@ -89,7 +89,7 @@ def run_real(session, arguments):
     return command.main(session, *arguments)
 
 
-def run_stand_in(session, arguments):
+def run_fake(session, arguments):
     from ci.build.source import Source
 
     dropped = next((e.split("=")[1] for e in arguments if e.startswith("--drop-extras=")), "")
@@ -115,7 +115,7 @@ def main(flag, session, separator="--", *arguments):
         return 0
     if session in REAL:
         return run_real(session, arguments)
-    return run_stand_in(session, arguments) if session in ("wheels", "gate") else 0
+    return run_fake(session, arguments) if session in ("wheels", "gate") else 0
 
 
 if __name__ == "__main__":

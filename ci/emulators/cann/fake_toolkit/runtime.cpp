@@ -1,4 +1,4 @@
-// Stands in for CANN's libruntime: it loads and runs the programs that bisheng.py embeds.
+// A fake of CANN's libruntime: it loads and runs the programs that bisheng.py embeds.
 #include <acl/acl.h>
 #include <dlfcn.h>
 #include <sys/syscall.h>

@@ -1,4 +1,4 @@
-"""A strict stand-in for CANN's compiler: bisheng.py CLANG SYSROOT ARGUMENT...
+"""A strict fake of CANN's compiler: bisheng.py CLANG SYSROOT ARGUMENT...
 
 bisheng is a Clang, and is called as `clang`, not `clang++`. So what is not CCE's goes to a real
 Clang, which rejects unknown flags, picks its own GCC and links no libstdc++ unasked.
@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-LABEL = "Made by prefillkit's stand-in for bisheng. It cannot run on an NPU."
+LABEL = "Made by prefillkit's fake of bisheng. It cannot run on an NPU."
 _EMULATOR = Path(__file__).parents[2] / "ascend"
 _CORES = {"cube": "-D__DAV_CUBE__", "vector": "-D__DAV_VEC__"}
 _ARCHITECTURE = "--cce-aicore-arch=dav-c220"

@@ -1,15 +1,15 @@
-"""The stand-in for bisheng is strict, and labels what it makes."""
+"""The fake of bisheng is strict, and labels what it makes."""
 
 import pytest
 
-from ci.build.wheel import STAND_IN_LABEL
-from ci.emulators.cann.stand_in.bisheng import LABEL, RejectedError, clang_arguments
+from ci.build.wheel import FAKE_COMPILER_LABEL
+from ci.emulators.cann.fake_toolkit.bisheng import LABEL, RejectedError, clang_arguments
 
 DEVICE = "-xcce --cce-aicore-arch=dav-c220"
 
 
 def test_its_label_is_the_one_that_publishing_looks_for():
-    assert LABEL.encode() == STAND_IN_LABEL
+    assert LABEL.encode() == FAKE_COMPILER_LABEL
 
 
 def test_all_but_its_own_arguments_go_to_clang():

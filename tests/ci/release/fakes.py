@@ -40,7 +40,7 @@ def make_wheel(folder, name="cpu", version=VERSION, files=None, headers="", mach
     files = {
         f"{package}/__init__.py": "",
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {variant.project}\nVersion: {version}\n"
-        f"Description-Content-Type: text/markdown\n{headers}\nA stand-in.\n",
+        f"Description-Content-Type: text/markdown\n{headers}\nA fake.\n",
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n",
     } | files
     if variant.is_plugin:

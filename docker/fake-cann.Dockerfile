@@ -15,4 +15,4 @@ ENV PATH=${ASCEND_HOME_PATH}/bin:${PATH} \
     LD_LIBRARY_PATH=${ASCEND_HOME_PATH}/lib64
 COPY acl ${ASCEND_HOME_PATH}/include/acl
 COPY emulators /opt/emulators
-RUN bash /opt/emulators/cann/stand_in/install.sh 9.0.0 /opt/clang/bin/clang
+RUN bash /opt/emulators/cann/fake_toolkit/install.sh 9.0.0 /opt/clang/bin/clang

@@ -1,0 +1,1 @@
+"""A fake of the CANN toolkit, which docker/fake-cann.Dockerfile installs."""
