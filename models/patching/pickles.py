@@ -18,7 +18,7 @@ _KINDS = {
     "norm": "qwen3_5.norms:FusedNorm",
     "plain norm": "qwen3_5.norms:FusedPlainNorm",
     "gated norm": "qwen3_5.norms:FusedGatedNorm",
-    "mlp": "qwen3_5.norms:FusedMlp",
+    "mlp": "qwen3_5.mlp:FusedMlp",
     "v4 decoder": "deepseek_v4.decoder:SparseDecoder",
     "v4 layer": "deepseek_v4.layers:FusedLayer",
     "v4 attention": "deepseek_v4.layers:SparseAttention",
@@ -37,6 +37,7 @@ _MOVED = {
     "prefillkit.models.linear:Fp32Linear": _KINDS["linear"],
     "prefillkit.models.matmuls:Fp32Matmuls": _KINDS["matmuls"],
     "prefillkit.models.qwen3_5.fuse:before_decoder": "qwen3_5.migration:migrate",
+    "prefillkit.models.qwen3_5.norms:FusedMlp": _KINDS["mlp"],
 }
 
 

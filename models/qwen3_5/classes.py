@@ -5,7 +5,8 @@ from torch import nn
 from ...ops.runtime.torch_private import own_modules
 from ..patching.classes import class_name
 from ..patching.stand_in import StandIn
-from .norms import FusedGatedNorm, FusedMlp, FusedNorm, FusedPlainNorm
+from .mlp import FusedMlp
+from .norms import FusedGatedNorm, FusedNorm, FusedPlainNorm
 
 #: The start of each model's class names -> the name of its text config.
 CONFIGS = {

@@ -1,4 +1,4 @@
-"""The model's RMSNorms and the gates of its MLPs, each as one pass over memory.
+"""The model's RMSNorms, each as one pass over memory.
 
 Each takes its tensors by position, as the models pass them. Any other call is the stock code's.
 """
@@ -6,16 +6,17 @@ Each takes its tensors by position, as the models pass them. Any other call is t
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...ops.gated_norm import gated_norm
 from ...ops.gated_norm.native import ENTRY
 from ...ops.runtime.pytorch.checks import FLOATS
 from ..backends import refusal, runs_cpu_kernels
 from ..patching.derivatives import differentiable_twice, is_plain_tensor, needs_other_derivatives
-from ..patching.modules import has_stock_forward, is_hooked
+from ..patching.pickles import moved_names
 from ..patching.stand_in import StandIn
-from ..recomputing import recomputing
+
+__getattr__ = moved_names(__name__)
 
 
 class FusedNorm(StandIn):
@@ -24,9 +25,9 @@ class FusedNorm(StandIn):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         norm = self.layer
         grouped = vars(norm).get("group_size") is not None
-        if kwargs or len(args) != 1 or grouped or not _can_fuse(self, args[0], norm.weight, None):
+        if kwargs or len(args) != 1 or grouped or not can_fuse(self, args[0], norm.weight, None):
             return self.stock(*args, **kwargs)
-        return _fused(args[0], norm.weight, None, norm.eps, 1.0)
+        return fused_norm(args[0], norm.weight, None, norm.eps, 1.0)
 
 
 class FusedPlainNorm(StandIn):
@@ -34,9 +35,9 @@ class FusedPlainNorm(StandIn):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         norm = self.layer
-        if kwargs or len(args) != 1 or not _can_fuse(self, args[0], norm.weight, None):
+        if kwargs or len(args) != 1 or not can_fuse(self, args[0], norm.weight, None):
             return self.stock(*args, **kwargs)
-        return _fused(args[0], norm.weight, None, norm.variance_epsilon, 0.0)
+        return fused_norm(args[0], norm.weight, None, norm.variance_epsilon, 0.0)
 
 
 class FusedGatedNorm(StandIn):
@@ -45,36 +46,12 @@ class FusedGatedNorm(StandIn):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         norm = self.layer
         usual = not kwargs and len(args) == 2 and args[1] is not None and norm.activation == "silu"
-        if not usual or not _can_fuse(self, args[0], norm.weight, args[1]):
+        if not usual or not can_fuse(self, args[0], norm.weight, args[1]):
             return self.stock(*args, **kwargs)
-        return _fused(args[0], norm.weight, args[1], norm.variance_epsilon, 0.0)
+        return fused_norm(args[0], norm.weight, args[1], norm.variance_epsilon, 0.0)
 
 
-class FusedMlp(StandIn):
-    """The MLP. Its Linear layers are still called, so their hooks and adapters run."""
-
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        mlp = self.layer
-        if kwargs or len(args) != 1 or not _is_plain_silu(mlp.act_fn):
-            return self.stock(*args, **kwargs)
-        gate, up = mlp.gate_proj(args[0]), mlp.up_proj(args[0])
-        if not _can_fuse(self, up, None, gate):
-            return mlp.down_proj(mlp.act_fn(gate) * up)
-        product = _fused(up, None, gate)
-        # A hook may write to `product.data`, as quantisers do, and that leaves no trace.
-        if not product.requires_grad or any(map(is_hooked, mlp.down_proj.modules())):
-            return mlp.down_proj(product)
-        with recomputing(product, _fused, up, None, gate):
-            return mlp.down_proj(product)
-
-
-def _is_plain_silu(activation: nn.Module) -> bool:
-    """A hook on the activation needs the very tensor that fusing leaves out."""
-    is_silu = type(activation).__name__ in ("SiLUActivation", "SiLU")
-    return is_silu and has_stock_forward(activation) and not is_hooked(activation)
-
-
-def _fused(
+def fused_norm(
     x: Tensor, weight: Tensor | None, gate: Tensor | None, eps: float = 0.0, offset: float = 0.0
 ) -> Tensor:
     if not torch.is_grad_enabled():
@@ -83,7 +60,7 @@ def _fused(
         return gated_norm(x, weight, gate, eps, offset)
 
 
-def _can_fuse(stand_in: StandIn, x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
+def can_fuse(stand_in: StandIn, x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
     """Anything unusual is left to the stock code, which also words the error if there is one."""
     tensors = [t for t in (x, weight, gate) if t is not None]
     # The compiler fuses plain torch itself, and with its neighbours.

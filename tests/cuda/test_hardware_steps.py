@@ -195,7 +195,7 @@ def test_a_wrong_kernel_shows_in_the_model(build, model_rows, kernel, statuses):
 
 @pytest.mark.nightly
 def test_a_model_that_runs_the_stock_norm_fails(gpu, model_rows, monkeypatch):
-    monkeypatch.setattr("prefillkit.models.qwen3_5.norms._can_fuse", lambda *_: False)
+    monkeypatch.setattr("prefillkit.models.qwen3_5.norms.can_fuse", lambda *_: False)
     assert {row["detail"] for row in model_rows(gpu)} == {
         "the model never called pk_private_gated_norm"
     }
