@@ -13,6 +13,9 @@ _KINDS = {
     "outer model": "patching.outer:OuterModel",
     "linear": "linear.dense:Fp32Linear",
     "matmuls": "linear.matmuls:Fp32Matmuls",
+    "int8 weight": "linear.int8:Int8Weight",
+    "int8 linear": "linear.int8:Int8Linear",
+    "int8 experts": "linear.int8:Int8Experts",
     "decoder": "qwen3_5.decoder:FusedDecoder",
     "gated delta": "qwen3_5.linear_attention:FusedForward",
     "norm": "qwen3_5.norms:FusedNorm",
@@ -54,6 +57,14 @@ def restore_forward(kind: str) -> object:
 
 
 restore_forward.__module__ = "prefillkit"
+
+
+class PickledByKind:
+    """For an object of ours whose attributes are all its state."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = self.__getstate__() if hasattr(self, "__getstate__") else vars(self)
+        return restore_forward, (kind_of(self),), state
 
 
 def moved_names(module: str) -> Callable[[str], Any]:
