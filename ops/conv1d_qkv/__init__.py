@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from ..runtime.pytorch import checks, gradients
 from ..runtime.pytorch.checks import FLOATS, Flags, Indices
 from ..runtime.pytorch.replay import replayed
+from ..runtime.pytorch.snapshots import FORWARD_ONLY, checked_snapshots
 from . import backward, native
 
 
@@ -32,6 +33,10 @@ def causal_conv1d_qkv(
     pad_slot_id: int = -1,
     out_dtype: torch.dtype | None = None,
     initial_states: Tensor | None = None,
+    read_indices: Indices | None = None,
+    snapshot_offsets: Indices | None = None,
+    snapshot_indices: Indices | None = None,
+    snapshots: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Depthwise causal convolution and SiLU, then L2 normalisation of each Q and K head.
 
@@ -50,6 +55,12 @@ def causal_conv1d_qkv(
         num_accepted_tokens: [N] tokens accepted in the previous step, to verify drafts.
         out_dtype: the outputs' dtype; x's by default.
         initial_states: [N, D, W - 1] past inputs that are only read, instead of `conv_states`.
+        read_indices: [N] slots to resume from, in place of each sequence's own. They may repeat.
+        snapshot_offsets: [N] or [N, C] rising counts of a sequence's tokens, after which its
+            state is saved too. 0 asks for none.
+        snapshot_indices: the slots that those go to. By default, slot `n * C + c` of `snapshots`.
+        snapshots: [slots, D, L], a second pool for them; L is W - 1 without `conv_states`.
+            By default they go to `conv_states`.
 
     Returns:
         q, k and v, each a contiguous [..., T, heads, head_dim] view of one buffer.
@@ -83,7 +94,7 @@ def causal_conv1d_qkv(
     bounds, count = checks.as_sequences(cu_seqlens, batched.shape[0], device)
     slots = checks.as_indices("cache_indices", cache_indices, device, (count,))
     accepted = checks.as_indices("num_accepted_tokens", num_accepted_tokens, device, (count,))
-    operator: Callable[..., Tensor]
+    resumes, all_resume, columns = None, False, width - 1
     if conv_states is None:
         checks.refuse_without(
             "conv_states",
@@ -94,7 +105,6 @@ def causal_conv1d_qkv(
         if initial_states is not None:
             shape = (count, channels, width - 1)
             checks.check_input("initial_states", initial_states, FLOATS, device, shape)
-        operator = partial(native.conv1d_qkv, initial_states=initial_states)
     elif initial_states is not None:
         raise ValueError("initial_states and conv_states were both given, expected at most one")
     else:
@@ -102,20 +112,37 @@ def causal_conv1d_qkv(
         checks.refuse_gradients(reason, x=x, weight=weight, bias=bias)
         pool_shape = (count if slots is None else "slots", channels, "L")
         checks.check_pool("conv_states", conv_states, device, pool_shape)
-        _check_history(conv_states.shape[2], width, history, verifying=accepted is not None)
+        columns = conv_states.shape[2]
+        _check_history(columns, width, history, verifying=accepted is not None)
         resumes, all_resume = checks.as_initial_flags(
             has_initial_state, "conv_states", count, device
         )
-        operator = partial(
-            native.conv1d_qkv_pool,
-            conv_states=conv_states,
-            cache_indices=slots,
-            has_initial_state=resumes,
-            all_have_state=all_resume,
-            history=history,
-            num_accepted_tokens=accepted,
-            pad_slot_id=pad_slot_id,
+
+    pool: dict[str, Any] = {
+        "conv_states": conv_states,
+        "cache_indices": slots,
+        "has_initial_state": resumes,
+        "all_have_state": all_resume,
+        "history": history,
+        "num_accepted_tokens": accepted,
+        "pad_slot_id": pad_slot_id,
+    }
+    given = read_indices, snapshot_offsets, snapshot_indices, snapshots
+    forks = checked_snapshots(
+        "conv_states", conv_states, (channels, columns), count, device, *given
+    )
+    operator: Callable[..., Tensor]
+    if forks:
+        checks.refuse_gradients(
+            FORWARD_ONLY, x=x, weight=weight, bias=bias, initial_states=initial_states
         )
+        operator = partial(
+            native.conv1d_qkv_snapshots, **pool, **forks, initial_states=initial_states
+        )
+    elif conv_states is not None:
+        operator = partial(native.conv1d_qkv_pool, **pool)
+    else:
+        operator = partial(native.conv1d_qkv, initial_states=initial_states)
 
     arguments = {
         "x": batched,

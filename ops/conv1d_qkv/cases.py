@@ -1,7 +1,7 @@
 """Accuracy cases for causal_conv1d_qkv."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise, product
 from typing import Any
@@ -22,6 +22,7 @@ from ..runtime.gating.case import (
     Trial,
     placed,
 )
+from ..runtime.gating.forks import FORKED_LENGTHS, FORKED_SLOTS, FORKS
 from . import causal_conv1d_qkv, reference
 
 _RTOL = {BF16: 2**-7, FP16: 2**-10, FP32: 1e-5}
@@ -55,6 +56,8 @@ class Conv:
     #: None scatters the sequences over a larger pool; () passes no indices.
     slots: tuple[int, ...] | None = None
     pad_slot_id: int = -1
+    #: Any of read_indices, snapshot_offsets and snapshot_indices, for a pool with these slots.
+    forks: dict[str, Any] = field(default_factory=dict)
 
     @property
     def dims(self) -> dict[str, int]:
@@ -68,7 +71,7 @@ class Conv:
     def named(self, name: str, *, large: bool = False) -> Case:
         cost = (sum(self.lengths) + self.unused_rows) * self.channels
         call = {"dtype": FP32 if self.out_dtype == FP32 else self.dtype, "head_dim": self.head_dim}
-        return Case(f"conv/{name}", "causal_conv1d_qkv", cost, self.build, large, call)
+        return Case(f"conv/{name}", "causal_conv1d_qkv", cost, self.build, large, call | self.forks)
 
     def draw(self) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """x, the weight, and the other arguments of a call."""
@@ -103,6 +106,7 @@ class Conv:
             "num_accepted_tokens": self.accepted and torch.tensor(self.accepted, dtype=torch.int32),
             "history": self.history,
             "pad_slot_id": self.pad_slot_id,
+            **self.forks,
         }
         return x, weight, options
 
@@ -224,9 +228,17 @@ def _contract() -> Iterator[tuple[str, Conv]]:
     yield "history-last", Conv(columns=4, history="last", states="all")
     yield "history-last-wide", Conv((1, 5, 8, 30), columns=7, history="last")
     yield "history-first", Conv(columns=6, history="first", pool_layout="transposed")
+    forked = Conv(FORKED_LENGTHS, slots=FORKED_SLOTS, forks=FORKS)
+    yield "snapshots", forked
+    yield "snapshots-history-last", replace(forked, columns=7, history="last", pool_dtype=FP32)
+    yield "snapshots-history-first", replace(forked, columns=6, history="first", width=3)
     verify = Conv((4, 4, 2, 1), columns=6, history="first", accepted=(1, 4, 2, 3), states="all")
     yield "verify", replace(verify, pool_layout="transposed")
     yield "verify-mixed", replace(verify, states="mixed", slots=(2, 5, -1, 1))
+    yield (
+        "verify-read-slots",
+        replace(verify, slots=(1, 2, 3, 4), forks={"read_indices": (0, 0, 3, 7)}),
+    )
     yield "verify-width-2", replace(verify, width=2, columns=4)
 
 

@@ -8,12 +8,13 @@ from ..runtime.pytorch import indices
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from ..runtime.pytorch.replay import on_every_call
+from ..runtime.pytorch.snapshots import ARGUMENTS, LEADING, as_tables
 
 SILU = 1
 L2NORM = 2
 MOST_CHANNELS = 2**24
-_ON_ASCEND = Takes(HALVES, head_dim=128)
-ENTRY = EntryPoint("pk_conv1d_qkv", __file__, "causal_conv1d_qkv", cuda=Takes(), ascend=_ON_ASCEND)
+_ON_CUDA, _ON_ASCEND = Takes(without=LEADING), Takes(HALVES, without=LEADING, head_dim=128)
+ENTRY = EntryPoint("pk_conv1d_qkv", __file__, "causal_conv1d_qkv", cuda=_ON_CUDA, ascend=_ON_ASCEND)
 
 
 def _check_verification(
@@ -70,6 +71,10 @@ def _kernel(
     pad_slot_id: int = -1,
     out_dtype: torch.dtype = torch.float32,
     initial_states: Tensor | None = None,
+    read_indices: Tensor | None = None,
+    snapshot_offsets: Tensor | None = None,
+    snapshot_indices: Tensor | None = None,
+    snapshots: Tensor | None = None,
 ) -> Tensor:
     fields, width = dict(locals()), weight.shape[1]
     on_every_call(indices.check_bounds, cu_seqlens, x.shape[1])
@@ -85,7 +90,9 @@ def _kernel(
             on_every_call(_check_verification, *given, x.shape, columns, width)
         elif history == "first":
             conv_states = conv_states.narrow(2, 0, width - 1)
+            fields["snapshots"] = None if snapshots is None else snapshots.narrow(2, 0, width - 1)
 
+    as_tables(fields)
     del fields["history"], fields["out_dtype"], fields["initial_states"]
     fields |= {"conv_states": conv_states, "all_have_state": all_have_state}
     ENTRY(x.device, rows=["x"], out=(out := _allocate(x, out_dtype)), **fields)
@@ -101,7 +108,14 @@ _POOL = (
     "num_accepted_tokens",
     "pad_slot_id",
 )
-conv1d_qkv = register("_conv1d_qkv", _kernel, _allocate, without=_POOL)
+conv1d_qkv = register("_conv1d_qkv", _kernel, _allocate, without=_POOL + ARGUMENTS)
 conv1d_qkv_pool = register(
-    "_conv1d_qkv_pool", _kernel, _allocate, writes=["conv_states"], without=["initial_states"]
+    "_conv1d_qkv_pool",
+    _kernel,
+    _allocate,
+    writes=["conv_states"],
+    without=["initial_states", *ARGUMENTS],
+)
+conv1d_qkv_snapshots = register(
+    "_conv1d_qkv_snapshots", _kernel, _allocate, writes=["conv_states", "snapshots"]
 )

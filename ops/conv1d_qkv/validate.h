@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../runtime/gradients.h"
+#include "../runtime/snapshots.h"
 #include "abi.h"
 
 namespace pk {
@@ -27,7 +28,8 @@ int64_t require_conv1d_inputs(const Args& a) {
   return count_sequences(a.cu_seqlens, a.x.shape[0]);
 }
 
-inline pk_conv1d_qkv_args validated(const pk_conv1d_qkv_args* given) {
+inline pk_conv1d_qkv_args validated(const pk_conv1d_qkv_args* given,
+                                    Snapshots support = Snapshots::kRefused) {
   pk_conv1d_qkv_args a = read_struct(given);
   default_pad_slot_id(a);
   require_dtypes(predates(a, a.pad_slot_id_is_set), a.bias, a.cu_seqlens, a.conv_states,
@@ -49,6 +51,10 @@ inline pk_conv1d_qkv_args validated(const pk_conv1d_qkv_args* given) {
                 !present(a.num_accepted_tokens),
             "cache_indices, has_initial_state and num_accepted_tokens need conv_states");
   }
+  const int64_t columns = present(a.conv_states) ? a.conv_states.shape[2] : width - 1;
+  require_snapshots(a, support, a.conv_states, sequences, {kAnySize, channels, columns});
+  require(!present(a.snapshot_offsets) || !present(a.num_accepted_tokens),
+          "snapshot_offsets excludes num_accepted_tokens");
   return a;
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from ..runtime.pytorch import checks, gradients
 from ..runtime.pytorch.checks import FLOATS, Flags, Indices
 from ..runtime.pytorch.replay import replayed
+from ..runtime.pytorch.snapshots import FORWARD_ONLY, checked_snapshots
 from . import arguments, backward, native
 
 
@@ -36,6 +38,10 @@ def chunk_gated_delta_rule(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    read_indices: Indices | None = None,
+    snapshot_offsets: Indices | None = None,
+    snapshot_indices: Indices | None = None,
+    snapshots: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The gated delta rule over whole prompts.
 
@@ -50,7 +56,7 @@ def chunk_gated_delta_rule(
         scale: K ** -0.5 by default.
         initial_state: [N, Hv, K, V]; not modified.
         cu_seqlens: [N + 1] bounds of packed sequences, with B = 1. Later rows give zeros.
-        state_v_first: whether states are [..., V, K]. Required with `states`.
+        state_v_first: whether states are [..., V, K]. Required with a pool.
         state_dtype: the final state's dtype.
         states: a pool [slots, Hv, K, V], updated in place, instead of `initial_state`.
         state_indices: [N] slots. -1 and `pad_slot_id` mark padding, which gives zeros.
@@ -60,6 +66,11 @@ def chunk_gated_delta_rule(
         A_log, dt_bias: [Hv]. `dt_bias` is optional.
         use_beta_sigmoid_in_kernel: beta is a raw projection, of which the sigmoid is taken.
         allow_neg_eigval: that sigmoid is doubled.
+        read_indices: [N] slots to resume from, in place of each sequence's own. They may repeat.
+        snapshot_offsets: [N] or [N, C] rising counts of a sequence's tokens, after which its
+            state is saved too. 0 asks for none.
+        snapshot_indices: the slots that those go to. By default, slot `n * C + c` of `snapshots`.
+        snapshots: a second pool for them, laid out like the first. By default they go to `states`.
 
     Returns:
         The output, shaped like v, and the final state. That is None unless it was asked for
@@ -72,11 +83,15 @@ def chunk_gated_delta_rule(
     checks.check_bool("output_final_state", output_final_state)
     checks.check_dtype("state_dtype", state_dtype, FLOATS)
     checks.check_int("pad_slot_id", pad_slot_id)
-    if states is not None or state_v_first is not None:
+    if states is not None or snapshots is not None or state_v_first is not None:
         checks.check_bool("state_v_first", state_v_first)
     device, state_shape = q.device, arguments.state_shape(q, v, state_v_first)
     bounds, count = checks.as_sequences(cu_seqlens, q.shape[0], device)
     slots = checks.as_indices("state_indices", state_indices, device, (count,))
+    given = read_indices, snapshot_offsets, snapshot_indices, snapshots
+    forks = checked_snapshots("states", states, state_shape, count, device, *given)
+    pool: dict[str, Any] = {"states": states, "state_indices": slots, "pad_slot_id": pad_slot_id}
+    resumes, all_resume = None, False
     operator: Callable[..., tuple[Tensor, Tensor]] = native.chunk
     if states is None:
         checks.refuse_without("states", state_indices=slots, has_initial_state=has_initial_state)
@@ -94,14 +109,12 @@ def chunk_gated_delta_rule(
         pool_shape = (count if slots is None else "slots", *state_shape)
         checks.check_pool("states", states, device, pool_shape)
         resumes, all_resume = checks.as_initial_flags(has_initial_state, "states", count, device)
-        operator = partial(
-            native.chunk_pool,
-            states=states,
-            state_indices=slots,
-            has_initial_state=resumes,
-            all_have_state=all_resume,
-            pad_slot_id=pad_slot_id,
-        )
+    pool |= {"has_initial_state": resumes, "all_have_state": all_resume}
+    if forks:
+        checks.refuse_gradients(FORWARD_ONLY, **tokens, **gates, initial_state=initial_state)
+        operator = partial(native.chunk_snapshots, **pool, **forks)
+    elif states is not None:
+        operator = partial(native.chunk_pool, **pool)
 
     wants_final = output_final_state and states is None
     out, final_state = operator(

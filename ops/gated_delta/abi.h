@@ -34,6 +34,13 @@ typedef struct pk_gated_delta_args {
   /* From ABI 4. */
   int64_t pad_slot_id_is_set; /* non-zero makes a pad_slot_id of zero mean slot 0 */
   int64_t scale_is_set;       /* non-zero makes a scale of zero mean 0 */
+  /* From ABI 4; chunked only, and on the CPU. A slot that a sequence reads may be written only with
+   * that sequence's final state. */
+  pk_tensor read_indices; /* [N] slots to resume from, which may repeat; absent means its own */
+  pk_tensor
+      snapshot_offsets; /* [N, C] rising counts of tokens to save the state after; 0 is none */
+  pk_tensor snapshot_indices; /* [N, C] their slots in snapshots; absent means slot n * C + c */
+  pk_tensor snapshots;        /* [slots, Hv, K, V]; absent means states */
 } pk_gated_delta_args;
 
 PK_API int32_t pk_gated_delta_chunk_workspace(const pk_gated_delta_args* args,

@@ -1,7 +1,7 @@
 """Accuracy cases for chunk_gated_delta_rule and gated_delta_rule_update."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from types import ModuleType
 from typing import Any
@@ -23,6 +23,7 @@ from ..runtime.gating.case import (
     Trial,
     placed,
 )
+from ..runtime.gating.forks import FORKED_LENGTHS, FORKED_SLOTS, FORKS
 from . import reference
 
 _ORDINARY = {BF16: 6e-3, FP16: 1e-3, FP32: 1e-5}
@@ -66,6 +67,8 @@ class Delta:
     slots: tuple[int, ...] | tuple[tuple[int, ...], ...] | None = None
     accepted: tuple[int, ...] | None = None
     pad_slot_id: int = -1
+    #: Any of read_indices, snapshot_offsets and snapshot_indices, for a pool with these slots.
+    forks: dict[str, Any] = field(default_factory=dict)
 
     @property
     def pooled(self) -> bool:
@@ -79,7 +82,7 @@ class Delta:
             sum(self.lengths) * self.heads * self.value_size,
             self.build,
             large,
-            {"dtype": self.dtype, "K": self.key_size, "V": self.value_size},
+            {"dtype": self.dtype, "K": self.key_size, "V": self.value_size, **self.forks},
         )
 
     def draw_tokens(self) -> list[Tensor]:
@@ -125,6 +128,7 @@ class Delta:
             "use_qk_l2norm_in_kernel": self.l2norm,
             "state_v_first": self.v_first,
             "pad_slot_id": self.pad_slot_id,
+            **self.forks,
         }
         options |= {name: self.draw_gate_option(name) for name in self.raw}
         if not self.batched and (count > 1 or self.unused_rows):
@@ -247,6 +251,9 @@ def _chunk() -> Iterator[tuple[str, Delta]]:
     yield "padding-slot-0", Delta((20,) * 5, states="pool", slots=(0, 3, -1, 0, 2), pad_slot_id=0)
     yield "bf16-beyond-fp16-range", Delta((100,), value_magnitude=1e6, state_magnitude=1e6)
     yield "bf16-below-fp16-range", Delta((100,), value_magnitude=1e-9, state_magnitude=1e-9)
+    for dtype, name in DTYPE_NAMES.items():
+        forked = Delta(FORKED_LENGTHS, dtype=dtype, states="pool", slots=FORKED_SLOTS, forks=FORKS)
+        yield f"{name}-snapshots", replace(forked, v_first=dtype == FP16, state_dtype=dtype)
     yield "scale", Delta((70,), scale=0.7)
     yield "long", Delta((1100,), heads=1)
 

@@ -10,13 +10,18 @@ from ..runtime.pytorch import indices
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from ..runtime.pytorch.replay import on_every_call
+from ..runtime.pytorch.snapshots import ARGUMENTS, LEADING, as_tables
 
-_TAKES = {
-    "cuda": Takes(HALVES, K=range(8, 129, 8), V=range(8, 257, 8)),
-    "ascend": Takes(HALVES, K=128, V=128),
-}
-CHUNK = EntryPoint("pk_gated_delta_chunk", __file__, "chunk_gated_delta_rule", **_TAKES)
-UPDATE = EntryPoint("pk_gated_delta_update", __file__, "gated_delta_rule_update", **_TAKES)
+
+def _takes(*without: str) -> dict[str, Takes]:
+    return {
+        "cuda": Takes(HALVES, without=without, K=range(8, 129, 8), V=range(8, 257, 8)),
+        "ascend": Takes(HALVES, without=without, K=128, V=128),
+    }
+
+
+CHUNK = EntryPoint("pk_gated_delta_chunk", __file__, "chunk_gated_delta_rule", **_takes(*LEADING))
+UPDATE = EntryPoint("pk_gated_delta_update", __file__, "gated_delta_rule_update", **_takes())
 
 
 def _check_verification(
@@ -56,7 +61,8 @@ def _call(
             on_every_call(_check_verification, *given, q.shape)
             fields["slot_per_token"] = True
 
-    for name in ("initial_state", "final_state", "states"):
+    as_tables(fields)
+    for name in ("initial_state", "final_state", "states", "snapshots"):
         if state_v_first and fields.get(name) is not None:
             fields[name] = fields[name].mT
     out: Tensor = fields["out"]
@@ -103,6 +109,10 @@ def _chunk(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    read_indices: Tensor | None = None,
+    snapshot_offsets: Tensor | None = None,
+    snapshot_indices: Tensor | None = None,
+    snapshots: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the final state, which is empty unless there is a `state_dtype`."""
     fields = dict(locals())
@@ -135,6 +145,11 @@ def _update(
 
 
 _POOL = ("states", "state_indices", "has_initial_state", "all_have_state", "pad_slot_id")
-chunk = register("_gated_delta_chunk", _chunk, _allocate_chunk, without=_POOL)
-chunk_pool = register("_gated_delta_chunk_pool", _chunk, _allocate_chunk, writes=["states"])
+chunk = register("_gated_delta_chunk", _chunk, _allocate_chunk, without=_POOL + ARGUMENTS)
+chunk_pool = register(
+    "_gated_delta_chunk_pool", _chunk, _allocate_chunk, writes=["states"], without=ARGUMENTS
+)
+chunk_snapshots = register(
+    "_gated_delta_chunk_snapshots", _chunk, _allocate_chunk, writes=["states", "snapshots"]
+)
 update = register("_gated_delta_update", _update, _allocate, writes=["states"])

@@ -8,6 +8,7 @@ from torch.nn.functional import softplus
 
 from ..runtime.pytorch.checks import Flags, Indices
 from ..runtime.pytorch.plain import compute_dtype, l2norm, per_sequence, sequence_rows, slot_table
+from ..runtime.pytorch.snapshots import plain_slots
 
 
 def gates(
@@ -87,6 +88,10 @@ def chunk_gated_delta_rule(
     dt_bias: Tensor | None = None,
     use_beta_sigmoid_in_kernel: bool = False,
     allow_neg_eigval: bool = False,
+    read_indices: Indices | None = None,
+    snapshot_offsets: Indices | None = None,
+    snapshot_indices: Indices | None = None,
+    snapshots: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The definition of `prefillkit.ops.chunk_gated_delta_rule`.
 
@@ -101,13 +106,21 @@ def chunk_gated_delta_rule(
     if initial_state is not None:
         final.copy_(_k_first(initial_state, state_v_first))
 
-    for rows, (slot,), resume, state in zip(sequences, slots, resumes, final, strict=True):
+    sources = slots if read_indices is None else slot_table(read_indices, 0, pad_slot_id)
+    saves = plain_slots(snapshot_offsets, snapshot_indices, len(sequences), pad_slot_id)
+    snapshots = states if snapshots is None else snapshots
+
+    for rows, (slot,), (source,), resume, saved, state in zip(
+        sequences, slots, sources, resumes, saves, final, strict=True
+    ):
         if slot is None or rows.start == rows.stop:
             continue
-        if states is not None and resume:
-            state.copy_(_k_first(states[slot], state_v_first))
-        for _ in rule.scan(state, rows):
-            pass
+        if states is not None and resume and source is not None:
+            state.copy_(_k_first(states[source], state_v_first))
+        for t in rule.scan(state, rows):
+            for offset, target in saved:
+                if snapshots is not None and offset == t + 1:
+                    _k_first(snapshots[target], state_v_first).copy_(state)
         if states is not None:
             _k_first(states[slot], state_v_first).copy_(state)
 

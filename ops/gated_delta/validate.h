@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../runtime/gradients.h"
+#include "../runtime/snapshots.h"
 #include "abi.h"
 
 namespace pk {
@@ -46,7 +47,8 @@ int64_t require_delta_inputs(const Args& a) {
   return sequences;
 }
 
-inline pk_gated_delta_args validated(const pk_gated_delta_args* given, DeltaMode mode) {
+inline pk_gated_delta_args validated(const pk_gated_delta_args* given, DeltaMode mode,
+                                     Snapshots support = Snapshots::kRefused) {
   pk_gated_delta_args a = read_struct(given);
   const int64_t sequences = require_delta_inputs(a);
   default_pad_slot_id(a);
@@ -81,6 +83,7 @@ inline pk_gated_delta_args validated(const pk_gated_delta_args* given, DeltaMode
   } else {
     require(!present(a.num_accepted_tokens), "num_accepted_tokens needs slot_per_token");
   }
+  require_snapshots(a, support, a.states, sequences, {kAnySize, heads, key_size, value_size});
   return a;
 }
 

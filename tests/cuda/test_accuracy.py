@@ -50,7 +50,9 @@ def test_what_is_not_declared_is_refused_before_any_launch(gpu):
     for case in {(c.operator, *c.call.values()): c for c in QUICK if not c.is_for("cuda")}.values():
         result = judge(case, case.prepare(), target_of(gpu))
         assert (result.status, gpu.launches) == ("refused", [])
-        assert re.search("expected bfloat16 or|multiples of 8|no cuda kernel", result.detail)
+        assert re.search(
+            "expected bfloat16 or|multiples of 8|no cuda kernel|no read_", result.detail
+        )
 
 
 def test_each_ptx_target_has_its_own_fp8_conversion(build):

@@ -103,7 +103,7 @@ def outcome(operator, call):
     """The bytes of all that a call returns or writes. `call` itself is left as it was."""
     call = cloned(call)
     results = torch.utils._pytree.tree_leaves(operator(**call))
-    results += [call.get("states"), call.get("conv_states")]
+    results += [call.get("states"), call.get("conv_states"), call.get("snapshots")]
     return [
         t.contiguous().view(torch.uint8).numpy().tobytes()
         for t in results

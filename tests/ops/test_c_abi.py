@@ -150,12 +150,15 @@ def test_slot_0_is_padding_only_if_the_caller_says_so(operator, make, slots):
     ],
 )
 def test_only_an_earlier_struct_leaves_a_tensor_out_by_its_dtype(operator, make, field):
-    def alter(args, _, shorter=0):
-        getattr(args, field).data, args.size = 64, ctypes.sizeof(args) - shorter
+    def alter(args, _, earlier=False):
+        getattr(args, field).data = 64
+        if earlier:
+            flags = (name for name, _ in args._fields_ if name.endswith("_is_set"))
+            args.size = getattr(type(args), next(flags)).offset
 
     with route_cpu_tensors(Altered(alter)), pytest.raises(ValueError, match="data but no dtype"):
         operator(**make())
-    with route_cpu_tensors(Altered(partial(alter, shorter=8))):
+    with route_cpu_tensors(Altered(partial(alter, earlier=True))):
         operator(**make())
 
 

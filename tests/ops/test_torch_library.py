@@ -31,6 +31,12 @@ def calls():
     stateless = {"conv_states": None, "cache_indices": None, "has_initial_state": None}
     verify = {"state_indices": torch.tensor([[3, 1], [0, 2]]), "num_accepted_tokens": [2, 1]}
     counts = {"tokens_per_expert": torch.tensor([128, 0, 256])}
+    forks = {"read_indices": [0, 0], "snapshot_offsets": [0, 4], "snapshot_indices": [0, 3]}
+    apart = {
+        "snapshot_offsets": [[3, 9]],
+        "snapshots": torch.zeros(2, 4, 32, 48),
+        "state_v_first": False,
+    }
     return {
         "conv": (ops.causal_conv1d_qkv, conv_call() | transposed),
         "conv-stateless": (ops.causal_conv1d_qkv, conv_call() | stateless | {"cu_seqlens": [0, 5]}),
@@ -39,6 +45,8 @@ def calls():
             ops.chunk_gated_delta_rule,
             chunk_call() | {"has_initial_state": [True, False]},
         ),
+        "conv-snapshots": (ops.causal_conv1d_qkv, conv_call() | transposed | forks),
+        "chunk-snapshots": (ops.chunk_gated_delta_rule, delta_tokens(20) | apart),
         "update": (ops.gated_delta_rule_update, update_call((2, 1)) | verify),
         "quant": (ops.fused_transpose_split_quant, quant_call()),
         "quant-tensor-counts": (ops.fused_transpose_split_quant, quant_call() | counts),

@@ -4,6 +4,7 @@
 // the tokens a tile at a time and the slab a head at a time; tile.h has the arithmetic. Only a
 // sequence's first tile reads the cache, and the same task then rewrites those channels of it from
 // x, so workers never race on a slot.
+#include "../../runtime/cpu/snapshot_slots.h"
 #include "../../runtime/cpu/work.h"
 #include "slabs.h"
 #include "tile.h"
@@ -26,7 +27,7 @@ struct Slab : Channels {
 // A sequence's part in the cache.
 struct Cache {
   int64_t slot;
-  bool resumes;
+  int64_t source;       // the slot that holds the past tokens, or kPadding for zeros
   int64_t history_end;  // the column after the newest past token
 };
 
@@ -131,8 +132,14 @@ class ConvJob {
       const int64_t begin = round_up(max<int64_t>(0, rows.begin - first_row(span)), kTileTokens);
       const int64_t end = min(span.length, rows.end - first_row(span));
       for (int64_t t = begin; t < end; t += kTileTokens) run_tile(slab, span, cache, t);
-      if (begin == 0 && end > 0 && a_.conv_states.dtype != PK_ABSENT)
-        update_cache(slab, span, cache);
+      if (begin > 0 || end <= 0) continue;
+      // Before the cache, whose old columns an early snapshot needs.
+      for_snapshots(a_, n, [&](Snapshot at) {
+        save_inputs(a_.snapshots, at.slot, slab, {span.batch, span.first, at.offset}, cache);
+      });
+      if (a_.conv_states.dtype != PK_ABSENT) {
+        save_inputs(a_.conv_states, cache.slot, slab, span, cache);
+      }
     }
     zero_outputs(slab, unused_span(a_.cu_seqlens, tokens_), rows);
   }
@@ -149,15 +156,15 @@ class ConvJob {
   Cache cache_of(int64_t n) const {
     const int64_t columns = a_.conv_states.shape[2];
     const int64_t rollback = rollback_column(a_.num_accepted_tokens, n, columns - (width_ - 1));
-    return {pool_slot(a_.cache_indices, n, 0, a_.conv_states.shape[0], a_.pad_slot_id),
-            resumes(a_.has_initial_state, a_.all_have_state, n),
-            verifying() ? rollback + width_ - 1 : columns};
+    const int64_t slots = a_.conv_states.shape[0];
+    const int64_t slot = pool_slot(a_.cache_indices, n, 0, slots, a_.pad_slot_id);
+    return {slot, read_slot(a_, n, slot, slots), verifying() ? rollback + width_ - 1 : columns};
   }
 
   // Token t of the sequence from `channel` on; the cache holds those before token 0.
   Row input(Span span, const Cache& cache, int64_t t, int64_t channel) const {
     if (t >= 0) return row_of(a_.x, 2, span.batch, span.first + t, channel);
-    return row_of(a_.conv_states, 1, cache.slot, channel, cache.history_end + t);
+    return row_of(a_.conv_states, 1, cache.source, channel, cache.history_end + t);
   }
 
   void run_tile(const Slab& slab, Span span, const Cache& cache, int64_t t) {
@@ -199,7 +206,7 @@ class ConvJob {
     for (int64_t i = 0; i < kHistory + (single ? 1 : kTileTokens); ++i) {
       float* row = staged_ + i * longest_piece_;
       const int64_t source = t + i - kHistory;
-      if (i < kTaps - width_ || source >= span.length || (source < 0 && !cache.resumes)) {
+      if (i < kTaps - width_ || source >= span.length || (source < 0 && cache.source == kPadding)) {
         zero(row, round_up(count, kPairLanes));
       } else {
         read_row(row, input(span, cache, source, channel), count);
@@ -212,12 +219,13 @@ class ConvJob {
   }
 
   // Columns only move towards the front, so copying in order overwrites none that is still needed.
-  void update_cache(const Slab& slab, Span span, const Cache& cache) const {
-    const int64_t columns = a_.conv_states.shape[2];
+  void save_inputs(const pk_tensor& pool, int64_t slot, const Slab& slab, Span span,
+                   const Cache& cache) const {
+    const int64_t columns = pool.shape[2];
     const int64_t oldest = verifying() ? -(width_ - 2) : span.length - columns;
     for (int64_t column = 0; column < min(columns, span.length - oldest); ++column) {
-      const Row to = row_of(a_.conv_states, 1, cache.slot, slab.first, column);
-      if (oldest + column < 0 && !cache.resumes) {
+      const Row to = row_of(pool, 1, slot, slab.first, column);
+      if (oldest + column < 0 && cache.source == kPadding) {
         zero_row(to, slab.count);
       } else {
         copy_row(to, input(span, cache, oldest + column, slab.first), slab.count);

@@ -1,6 +1,6 @@
 // The convolution's entry points on the CPU.
 #include "../../runtime/cpu/call.h"
-#include "../../runtime/cpu/index_values.h"
+#include "../../runtime/cpu/snapshot_values.h"
 #include "../validate.h"
 
 namespace pk {
@@ -18,6 +18,10 @@ void require_index_values(const pk_conv1d_qkv_args& a) {
   }
 }
 
+void require_safe_slots(const pk_conv1d_qkv_args& a) {
+  require_snapshot_values(a, a.conv_states, a.cache_indices, a.x);
+}
+
 void require_index_values(const pk_conv1d_qkv_backward_args& a) {
   require_bounds(a.cu_seqlens, a.x.shape[1]);
 }
@@ -25,8 +29,9 @@ void require_index_values(const pk_conv1d_qkv_backward_args& a) {
 }  // namespace
 }  // namespace pk
 
-PK_CPU_ENTRY_POINTS(pk_conv1d_qkv, pk_conv1d_qkv_args, kConv1dQkv, pk::validated(args),
-                    pk::require_index_values)
+PK_CPU_ENTRY_POINTS(pk_conv1d_qkv, pk_conv1d_qkv_args, kConv1dQkv,
+                    pk::validated(args, pk::Snapshots::kTaken), pk::require_index_values,
+                    pk::require_safe_slots)
 
 PK_CPU_ENTRY_POINTS(pk_conv1d_qkv_backward, pk_conv1d_qkv_backward_args, kConv1dQkvBackward,
                     pk::validated(args), pk::require_index_values)

@@ -5,6 +5,7 @@
 // on the split. Neighbouring units advance together, chunk by chunk. Those of one key head share
 // the Q/K work, and all share a token's pages, which saves TLB misses. chunk_math.h has the
 // arithmetic.
+#include "../../runtime/cpu/snapshot_slots.h"
 #include "chunk_math.h"
 
 namespace pk::PK_ISA {
@@ -85,7 +86,8 @@ class ChunkJob {
     StateSlot from{if_present(a_.initial_state), n}, to{if_present(a_.final_state), n};
     if (pooled()) {
       to = {&a_.states, slot_of(n)};
-      if (resumes(a_.has_initial_state, a_.all_have_state, n)) from = to;
+      const int64_t source = read_slot(a_, n, to.slot, a_.states.shape[0]);
+      if (source != kPadding) from = {&a_.states, source};
     }
     const int64_t group_units = shape_.group * head_panels_;
     while (units.begin < units.end) {
@@ -96,10 +98,18 @@ class ChunkJob {
       for (int64_t unit = together.begin; unit < together.end; ++unit) {
         load_panel(panel(unit - together.begin), from, unit);
       }
-      scan(span_of(n), together);
-      for (int64_t unit = together.begin; to.tensor && unit < together.end; ++unit) {
-        store_panel(to, unit, panel(unit - together.begin));
-      }
+      // Chunks start afresh after a snapshot, so a call that resumes from it gives the same bits.
+      const Span span = span_of(n);
+      int64_t done = 0;
+      const auto advance_to = [&](int64_t end, StateSlot saved) {
+        scan({span.batch, span.first + done, end - done}, together);
+        done = end;
+        for (int64_t unit = together.begin; saved.tensor && unit < together.end; ++unit) {
+          store_panel(saved, unit, panel(unit - together.begin));
+        }
+      };
+      for_snapshots(a_, n, [&](Snapshot at) { advance_to(at.offset, {&a_.snapshots, at.slot}); });
+      advance_to(span.length, to);
       units.begin = together.end;
     }
   }

@@ -1,6 +1,6 @@
 // The gated delta rule's entry points on the CPU.
 #include "../../runtime/cpu/call.h"
-#include "../../runtime/cpu/index_values.h"
+#include "../../runtime/cpu/snapshot_values.h"
 #include "../validate.h"
 
 namespace pk {
@@ -22,6 +22,10 @@ void require_index_values(const pk_gated_delta_args& a) {
   }
 }
 
+void require_safe_slots(const pk_gated_delta_args& a) {
+  require_snapshot_values(a, a.states, a.state_indices, a.q);
+}
+
 void require_index_values(const pk_gated_delta_backward_args& a) {
   require_bounds(a.cu_seqlens, a.q.shape[1]);
 }
@@ -30,7 +34,8 @@ void require_index_values(const pk_gated_delta_backward_args& a) {
 }  // namespace pk
 
 PK_CPU_ENTRY_POINTS(pk_gated_delta_chunk, pk_gated_delta_args, kGatedDeltaChunk,
-                    pk::validated(args, pk::DeltaMode::kChunk), pk::require_index_values)
+                    pk::validated(args, pk::DeltaMode::kChunk, pk::Snapshots::kTaken),
+                    pk::require_index_values, pk::require_safe_slots)
 
 PK_CPU_ENTRY_POINTS(pk_gated_delta_update, pk_gated_delta_args, kGatedDeltaUpdate,
                     pk::validated(args, pk::DeltaMode::kUpdate), pk::require_index_values)

@@ -30,10 +30,12 @@ class Call {
  public:
   using IndexCheck = void (*)(const Args&);
 
+  // A caller that trusts its indices skips the first check, and never the second.
   Call(const Kernels<Args>& kernels, const pk_context* context, const Args& args,
-       IndexCheck check_indices = nullptr)
+       IndexCheck check_indices = nullptr, IndexCheck check_always = nullptr)
       : args_(args),
         check_indices_(check_indices),
+        check_always_(check_always),
         context_(read_struct(context)),
         kernel_(*kernels.at_level[level_for(context_).index]) {
     const Plan plan = kernel_.plan(args_);
@@ -52,6 +54,7 @@ class Call {
         !predates(context_, context_.trusts_indices)) {
       check_indices_(args_);
     }
+    if (check_always_) check_always_(args_);
     for (phase_ = 0; phase_ < phases_; ++phase_) {
       next_task_ = 0;
       if (workers_ == 1) {
@@ -76,6 +79,7 @@ class Call {
 
   const Args args_;
   const IndexCheck check_indices_;
+  const IndexCheck check_always_;
   const pk_context context_;
   const Kernel<Args>& kernel_;
   int64_t workers_;

@@ -8,9 +8,19 @@ _Allowed = tuple[torch.dtype, ...] | int | range
 
 
 class Takes:
-    """The dtypes of the activations, and the values of each size that is limited."""
+    """The dtypes of the activations, and the values of each size that is limited.
 
-    def __init__(self, dtypes: tuple[torch.dtype, ...] = FLOATS, **sizes: int | range) -> None:
+    `without` names the arguments that it refuses.
+    """
+
+    def __init__(
+        self,
+        dtypes: tuple[torch.dtype, ...] = FLOATS,
+        *,
+        without: tuple[str, ...] = (),
+        **sizes: int | range,
+    ) -> None:
+        self._without = without
         self._allowed: dict[str, _Allowed] = {"dtype": dtypes, **sizes}
 
     def refusal(self, **call: object) -> str | None:
@@ -19,10 +29,13 @@ class Takes:
                 [allowed] if isinstance(allowed, int) else allowed
             ):
                 return f"{name} is {call[name]}, expected {_in_words(allowed)}"
-        return None
+        given = (name for name in self._without if call.get(name) is not None)
+        return next((f"{name} was given, expected None" for name in given), None)
 
     def __str__(self) -> str:
-        limits = (f"{n} is {_in_words(a)}" for n, a in self._allowed.items() if a != FLOATS)
+        limits = [f"{n} is {_in_words(a)}" for n, a in self._allowed.items() if a != FLOATS]
+        if self._without:
+            limits.append(f"no {' or '.join(self._without)}")
         return "; ".join(limits) or "every call"
 
 

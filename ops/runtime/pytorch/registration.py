@@ -52,9 +52,10 @@ def register(
     def compute(**arguments: Any) -> object:
         results = kernel(**arguments)
         # torch counts only its own writes, and autograd relies on the count to notice stale values.
-        for field in writes:
+        written = [field for field in writes if arguments[field] is not None]
+        for field in written:
             torch.autograd.graph.increment_version(arguments[field])
-        replay.note_results(results, writes)
+        replay.note_results(results, written)
         return results
 
     def run(*values: Any) -> object:

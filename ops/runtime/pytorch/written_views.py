@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..torch_private import FunctionalTensorMode, get_base
 
-Written = Tensor | list[Tensor]
+Written = Tensor | list[Tensor] | None
 #: In place of a rank, which is otherwise followed by the shape, the strides and the offset.
 _NOT_A_VIEW = -1
 
@@ -61,4 +61,6 @@ def rebuild_views(arguments: dict[str, Any], writes: Sequence[str], geometry: li
 
 
 def _each(function: Callable[[Tensor], Tensor], written: Written) -> Written:
+    if written is None:
+        return None
     return function(written) if isinstance(written, Tensor) else list(map(function, written))
