@@ -27,6 +27,9 @@ class View:
     streams: dict[str, Tensor]  # [B, entries, D], in a layer that has a compressor
     counts: Tensor | None  # [B, S + 1] tokens before each query and after the last, likewise
     offsets: Tensor | None = None  # [B, S] in their place, each query's in its packed sequence
+    # For queries that are not adjacent, [B, S, 2] each one's range of rows and of entries.
+    row_ranges: Tensor | None = None
+    entry_ranges: Tensor | None = None
 
 
 class Queries:
@@ -96,6 +99,8 @@ def attend(
 
 def _window(view: View, length: int) -> tuple[Tensor, Tensor | None, Tensor]:
     """The rows that any query sees, which of them are tokens, and each query's range of them."""
+    if view.row_ranges is not None:
+        return view.rows, view.valid, view.row_ranges
     rows = view.rows[:, max(view.rows.shape[1] - length - view.window + 1, 0) :]
     count = rows.shape[1]
     valid = None if view.valid is None else view.valid[:, view.valid.shape[1] - count :]
@@ -105,6 +110,8 @@ def _window(view: View, length: int) -> tuple[Tensor, Tensor | None, Tensor]:
 
 
 def _visible_entries(view: View, rate: int) -> Tensor:
+    if view.entry_ranges is not None:
+        return view.entry_ranges
     if view.offsets is not None:
         return selection.packed_entries(view.offsets, rate)
     assert view.counts is not None

@@ -57,13 +57,19 @@ def compress(
 
 def packed_stream(module: Any, hidden: Tensor, offsets: Tensor) -> Tensor:
     """The entries of packed sequences, end to end. Any that follow those are never read."""
-    raw, bias, rate = project(module, hidden), module.position_bias, module.compress_rate
+    raw, rate = project(module, hidden), module.compress_rate
     is_within = ((offsets + 1) % rate != 0).int()
     ends = is_within.argsort(dim=1, stable=True)[:, : max(raw.shape[1] // rate, 1)]
+    return entries_at(module, raw, ends, offsets.gather(1, ends))
+
+
+def entries_at(module: Any, raw: Tensor, ends: Tensor, offsets: Tensor) -> Tensor:
+    """The entries whose last tokens are in these [B, E] columns, and this far into a sequence."""
+    bias, rate = module.position_bias, module.compress_rate
     back = torch.arange(1 - (1 + overlap_of(module)) * rate, 1, device=raw.device)
     rows = torch.arange(len(raw), device=raw.device)[:, None, None]
     groups = raw[rows, (ends[..., None] + back).clamp_min(0)]
-    positions = (offsets.gather(1, ends) + 1 - rate).clamp_min(0)
+    positions = (offsets + 1 - rate).clamp_min(0)
     pool = _pool if _suit_pool(raw, bias) else reference.softmax_pool
     return _entries(module, pool(groups, bias, positions == 0), positions)
 

@@ -34,7 +34,7 @@ class DecoderStandIn(StandIn):
             return self.stock(*args, **kwargs)
         layout = read_layout(call)
         if layout.starts is not None:
-            call = _without_cache(call)
+            call = without_cache(call)
             if reason := self._cannot_pack(call, layout):
                 if not is_opaque(layout.starts):
                     return self.one_by_one(call, layout, f"packed sequences with {reason}")
@@ -93,7 +93,7 @@ def gap_refusal(reason: str) -> str:
     )
 
 
-def _without_cache(call: Call) -> Call:
+def without_cache(call: Call) -> Call:
     if call.given.get("use_cache"):
         # Only here would transformers' own attention have kept the sequences apart.
         if "flash" not in call.attention and not call.has_prepared_mask:
