@@ -16,6 +16,7 @@ _KINDS = {
     "int8 weight": "linear.int8:Int8Weight",
     "int8 linear": "linear.int8:Int8Linear",
     "int8 experts": "linear.int8:Int8Experts",
+    "int8 quantizer": "quantizing.quantizer:Int8Quantizer",
     "decoder": "qwen3_5.decoder:FusedDecoder",
     "gated delta": "qwen3_5.linear_attention:FusedForward",
     "norm": "qwen3_5.norms:FusedNorm",
