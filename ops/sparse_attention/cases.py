@@ -6,15 +6,12 @@ from itertools import product
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..runtime.gating import case
-from ..runtime.gating.case import BF16, DTYPE_NAMES, FP16, FP32, Case, Mismatch, Trial, placed
+from ..runtime.gating.attention_error import attention_error
+from ..runtime.gating.case import BF16, DTYPE_NAMES, FP16, FP32, Case, Trial, placed
 from . import reference, sparse_attention
 
-_TOLERANCES = {BF16: 6e-3, FP16: 1e-3, FP32: 1e-5}
-#: Past this, the rounding of a logit in fp32 shows, and the tolerance grows with the largest.
-_LARGE_LOGIT, _PER_LOGIT = 20, 5e-7
 _ROWS = ("q", "kv", "entries")
 
 
@@ -83,7 +80,6 @@ class Attention:
         rows = torch.cat([t for name, t in wide.items() if name != "q"]).nan_to_num()
         logits = (wide["q"][:64] @ rows.T).abs() * (self.scale or self.size**-0.5)
         largest = case.worst(logits)
-        tolerance = _TOLERANCES[self.dtype] + _PER_LOGIT * largest * (largest > _LARGE_LOGIT)
 
         def trial(device: torch.device) -> float:
             laid_out: dict[str, Any] = {
@@ -91,16 +87,9 @@ class Attention:
             }
             out = sparse_attention(**case.on_device(call, device) | laid_out).cpu()
             case.require_like("out", out, exact.shape, self.dtype)
-            if out[~exact.any(2)].any():
-                raise Mismatch("a head that sees nothing has an output that is not zero")
-            errors, norms = (_head_norms(t) for t in (out.double() - exact, exact))
-            return case.worst((errors / norms / tolerance)[norms > 0])
+            return attention_error(out, exact, largest)
 
         return trial
-
-
-def _head_norms(t: Tensor) -> Tensor:
-    return t.square().sum((0, 2)).sqrt()
 
 
 def cases() -> Iterator[Case]:

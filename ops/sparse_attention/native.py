@@ -4,18 +4,11 @@ from torch import Tensor
 
 from ..runtime.library.limits import HALVES, Takes
 from ..runtime.pytorch.entry_point import EntryPoint
-from ..runtime.pytorch.indices import check_ranges, visible
+from ..runtime.pytorch.indices import check_ranges, check_rows
 from ..runtime.pytorch.registration import register
 from ..runtime.pytorch.replay import on_every_call
 
 ENTRY = EntryPoint("pk_sparse_attention", __file__, cuda=Takes(HALVES, D=range(8, 513, 8)))
-
-
-def _check_indices(indices: Tensor | None, entries: int) -> None:
-    if indices is not None and indices.numel() and visible(indices):
-        for index in map(int, indices.aminmax()):
-            if not -1 <= index < entries:
-                raise ValueError(f"indices holds {index}, expected -1 or one of {entries} entries")
 
 
 def _kernel(
@@ -32,7 +25,7 @@ def _kernel(
     fields = dict(locals())
     on_every_call(check_ranges, "window", window, kv.shape[0])
     if entries is not None:
-        on_every_call(_check_indices, indices, entries.shape[0])
+        on_every_call(check_rows, "indices", indices, entries.shape[0], "entries")
         on_every_call(check_ranges, "entry_range", entry_range, entries.shape[0])
     ENTRY(q.device, rows=("q", "kv", "entries"), out=(out := q.new_empty(q.shape)), **fields)
     return out

@@ -175,17 +175,17 @@ def as_indices(
 
 
 def as_sequences(
-    cu_seqlens: Indices | None, batch: int, device: torch.device
+    cu_seqlens: Indices | None, batch: int, device: torch.device, name: str = "cu_seqlens"
 ) -> tuple[Tensor | None, int]:
     """`cu_seqlens` as a tensor, and the number of sequences."""
-    bounds = as_indices("cu_seqlens", cu_seqlens, device, ("N + 1",))
+    bounds = as_indices(name, cu_seqlens, device, ("N + 1",))
     if bounds is None:
         check_most("the batch size", batch, MOST_ENTRIES)
         return None, batch
     if bounds.shape[0] == 0:
-        raise ValueError("cu_seqlens is empty, expected N + 1 entries that start with 0")
+        raise ValueError(f"{name} is empty, expected N + 1 entries that start with 0")
     if batch != 1:
-        raise ValueError(f"cu_seqlens came with a batch of {batch}, expected B = 1")
+        raise ValueError(f"{name} came with a batch of {batch}, expected B = 1")
     return bounds, bounds.shape[0] - 1
 
 

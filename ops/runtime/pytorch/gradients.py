@@ -1,4 +1,4 @@
-"""Autograd rules. A call saves only its inputs, and the backward pass recomputes the rest."""
+"""Autograd rules. A call saves its inputs, and the backward pass recomputes what it can."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -65,23 +65,27 @@ def rule(
     forward: Callable[..., Any],
     backward: Callable[..., Sequence[Tensor]],
     in_torch: Callable[..., Sequence[Tensor | None]],
+    saved_results: tuple[str, ...] = (),
 ) -> Callable[..., Any]:
     """`forward`, which takes keywords, with gradients for those that are named in `inputs`.
 
     The other two take the gradients of its results by position, and then the same keywords.
     `backward` is a registered operator, and `in_torch` the same maths in a differentiable form.
+    With `saved_results`, they also get `forward`'s results, under those names.
     """
 
     class Rule(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, names: Any, options: Any, twice: bool, *tensors: Any) -> Any:
             ctx.names, ctx.options, ctx.twice = names, options, twice
-            ctx.save_for_backward(*tensors)
-            return forward(**dict(zip(names, tensors, strict=True)), **options)
+            results = forward(**dict(zip(names, tensors, strict=True)), **options)
+            ctx.save_for_backward(*tensors, *(results if saved_results else ()))
+            return results
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> Any:
-            arguments = dict(zip(ctx.names, ctx.saved_tensors, strict=True)) | ctx.options
+            saved = zip((*ctx.names, *saved_results), ctx.saved_tensors, strict=True)
+            arguments = dict(saved) | ctx.options
             if torch.is_grad_enabled() and not ctx.twice:
                 raise RuntimeError(f"{name} has no second derivative; expected create_graph=False")
             is_plain = torch.is_grad_enabled() or (

@@ -18,20 +18,20 @@ def visible(tensor: Tensor | None) -> bool:
     return tensor is None or host_reads(tensor) or os.environ.get("PREFILLKIT_DEBUG") == "1"
 
 
-def check_bounds(cu_seqlens: Tensor | None, tokens: int) -> None:
+def check_bounds(cu_seqlens: Tensor | None, tokens: int, name: str = "cu_seqlens") -> None:
     if cu_seqlens is None or not visible(cu_seqlens):
         return
     bounds = cu_seqlens.tolist()
     if bounds[0] != 0:
-        raise ValueError(f"cu_seqlens starts at {bounds[0]}, expected 0")
+        raise ValueError(f"{name} starts at {bounds[0]}, expected 0")
     if bounds != sorted(bounds):
         n = min(range(1, len(bounds)), key=lambda n: bounds[n] - bounds[n - 1])
         raise ValueError(
-            f"cu_seqlens falls from {bounds[n - 1]} to {bounds[n]} at entry {n}, "
+            f"{name} falls from {bounds[n - 1]} to {bounds[n]} at entry {n}, "
             "expected it never to decrease"
         )
     if bounds[-1] > tokens:
-        raise ValueError(f"cu_seqlens ends at {bounds[-1]}, expected at most T = {tokens}")
+        raise ValueError(f"{name} ends at {bounds[-1]}, expected at most T = {tokens}")
 
 
 def lengths(cu_seqlens: Tensor | None, batch: int, tokens: int) -> list[int]:
@@ -64,6 +64,13 @@ def check_slots(name: str, table: Tensor | None, pool_size: int, pad_slot_id: in
 def check_accepted(sequence: int, accepted: int, most: int) -> None:
     if not 1 <= accepted <= most:
         raise ValueError(f"num_accepted_tokens[{sequence}] is {accepted}, expected 1 to {most}")
+
+
+def check_rows(name: str, table: Tensor | None, rows: int, what: str) -> None:
+    if table is not None and table.numel() and visible(table):
+        for index in map(int, table.aminmax()):
+            if not -1 <= index < rows:
+                raise ValueError(f"{name} holds {index}, expected -1 or one of {rows} {what}")
 
 
 def check_ranges(name: str, ranges: Tensor | None, rows: int) -> None:

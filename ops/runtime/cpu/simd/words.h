@@ -19,13 +19,13 @@ PK_INLINE void read_words(float* to, Row row, int64_t count) {
 }
 
 // The Kernel of Job<Bf16Words> if the level has it and args.q is bf16, or else of Job<Fp32Words>.
-template <template <class> class Job, class Args, bool kFlushSubnormals>
+template <template <class> class Job, class Args, bool kFlushSubnormals, int kSizeAxis = 2>
 constexpr Kernel<Args> kernel_by_words() {
 #ifdef PK_HAS_BF16_DOT
   struct Choice {
     static Kernel<Args> of(const Args& args) {
       // In a head of a few values, roundings to bf16 need not average out.
-      return args.q.dtype == PK_BFLOAT16 && args.q.shape[2] >= kPairLanes
+      return args.q.dtype == PK_BFLOAT16 && args.q.shape[kSizeAxis] >= kPairLanes
                  ? kernel_of<Job<Bf16Words>, Args>(kFlushSubnormals)
                  : kernel_of<Job<Fp32Words>, Args>(kFlushSubnormals);
     }
