@@ -3,16 +3,16 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ..runtime.library.selection import backend_for
 from ..runtime.pytorch import gradients
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
-from . import native, reference
+from . import native
+from .plain_backward import attention_gradients
 
 ENTRY = EntryPoint("pk_causal_attention_backward", __file__)
-_RESULTS = ("forward_out", "forward_lse")
 _allocate = partial(gradients.like_each, native.ROWS)
 
 
@@ -34,6 +34,9 @@ def _kernel(
 ) -> list[Tensor]:
     fields = dict(locals())
     outputs = _allocate(**fields)
+    if not backend_for(q.device).has(ENTRY.name):
+        return gradients.filled(outputs, attention_gradients(**fields))
+
     fields |= gradients.fields_of(native.ROWS, fields, outputs)
     ENTRY(q.device, rows=(*native.ROWS, "grad_out", "forward_out"), **fields)
     return outputs
@@ -46,18 +49,11 @@ def _forward(**arguments: Any) -> tuple[Tensor, Tensor]:
     return native.causal_attention(**arguments, page_table=None, keeps_lse=True)
 
 
-# Callers never see the lse, so its gradient is zero.
-def _backward(grad_out: Tensor, grad_lse: Tensor, **arguments: Any) -> list[Tensor]:
-    return causal_attention_backward(grad_out, **arguments)
-
-
-def _in_torch(grad_out: Tensor, grad_lse: Tensor, **arguments: Any) -> list[Tensor]:
-    options = {name: value for name, value in arguments.items() if name not in _RESULTS}
-    inputs = {name: options.pop(name) for name in native.ROWS if options[name] is not None}
-    pull = torch.func.vjp(lambda given: reference.causal_attention(**given, **options), inputs)[1]
-    return list(pull(grad_out)[0].values())
-
-
 causal_attention = gradients.rule(
-    "causal_attention", native.ROWS, _forward, _backward, _in_torch, _RESULTS
+    "causal_attention",
+    native.ROWS,
+    _forward,
+    causal_attention_backward,
+    attention_gradients,
+    saved_results=("forward_out", "forward_lse"),
 )

@@ -20,3 +20,10 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session")
 def targets(pytestconfig):
     return cpu_targets(pytestconfig)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -83,6 +83,19 @@ def attention_call(queries=6, dtype=torch.bfloat16):
     }
 
 
+def causal_call(queries=(3, 40), keys=(9, 50), dtype=torch.bfloat16):
+    k, v = torch.randn(2, 1, sum(keys), 2, 32).to(dtype)
+    bounds_q, bounds_k = (torch.tensor([0, *counts]).cumsum(0) for counts in (queries, keys))
+    q = torch.randn(1, sum(queries), 6, 32).to(dtype)
+    return {"q": q, "k": k, "v": v, "cu_seqlens_q": bounds_q, "cu_seqlens_k": bounds_k}
+
+
+def paged_call():
+    k, v = torch.randn(2, 6, 16, 2, 32).bfloat16()
+    pages = torch.tensor([[5, -1, -1, -1], [1, 0, 3, 2]])
+    return causal_call() | {"k": k, "v": v, "page_table": pages}
+
+
 def topk_call(queries=6, dtype=torch.bfloat16):
     return {
         "q": torch.randn(queries, 10, 40).to(dtype),

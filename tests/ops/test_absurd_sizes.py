@@ -66,13 +66,29 @@ def quantise(experts, rows, columns):
     return ops.fused_transpose_split_quant(blank(rows, columns), counts)
 
 
+def attend(batch, tokens, heads):
+    q, k = blank(batch, tokens, heads, 16).requires_grad_(), blank(batch, tokens, heads or 1, 16)
+    out = ops.causal_attention(q, k if heads else k[:, :, :0], k if heads else k[:, :, :0])
+    return torch.autograd.grad(out, q, out.detach())
+
+
 def normalise(batch, rows, size):
     return gated_norm(blank(batch, rows, size), blank(size), None, 1e-6, 0.0)
 
 
 @pytest.mark.parametrize(
     "call",
-    [convolve, convolve_plainly, convolve_back, scan, scan_back, update, quantise, normalise],
+    [
+        attend,
+        convolve,
+        convolve_plainly,
+        convolve_back,
+        scan,
+        scan_back,
+        update,
+        quantise,
+        normalise,
+    ],
 )
 def test_a_call_without_elements_returns_or_is_refused(call):
     outcomes = set()

@@ -12,6 +12,7 @@ from tests.ops.inputs import (
     cloned,
     conv_call,
     outcome,
+    paged_call,
     quant_call,
     topk_call,
     update_call,
@@ -21,7 +22,8 @@ CONV, CHUNK = ops.causal_conv1d_qkv, ops.chunk_gated_delta_rule
 UPDATE, QUANT = ops.gated_delta_rule_update, ops.fused_transpose_split_quant
 CALLS = {CONV: conv_call, CHUNK: chunk_call, UPDATE: update_call, QUANT: quant_call}
 SPARSE, TOPK = ops.sparse_attention, ops.index_topk
-CALLS |= {SPARSE: attention_call, TOPK: topk_call}
+CAUSAL = ops.causal_attention
+CALLS |= {SPARSE: attention_call, TOPK: topk_call, CAUSAL: paged_call}
 
 
 def bf16(*shape, **options):
@@ -162,7 +164,29 @@ BAD_TOPK = [
     ({"weights": torch.zeros(6, 9)}, "weights has shape"),
     ({"key_range": [[0, 3001]] * 6}, r"key_range\[0\] is \[0, 3001\]"),
 ]
+UNPACKED = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "page_table"))
+UNPACKED |= dict.fromkeys("kv", bf16(1, 43, 2, 32))
+BAD_CAUSAL = [
+    ({"q": bf16(1, 43, 6, 40)}, "head size 40"),
+    ({"q": bf16(1, 43, 5, 32)}, "k has 2 heads, expected a divisor of q's 5"),
+    ({"q": bf16(1, 43, 6, 32, requires_grad=True)}, "q requires grad, but a call with page_table"),
+    ({"v": bf16(6, 16, 2, 32).float()}, "v is torch.float32"),
+    ({"cu_seqlens_k": None}, "cu_seqlens_q was given, but it needs cu_seqlens_k"),
+    ({"cu_seqlens_q": None}, "cu_seqlens_k was given, but it needs cu_seqlens_q"),
+    ({"cu_seqlens_q": [0, 3, 44]}, "cu_seqlens_q ends at 44"),
+    ({"cu_seqlens_k": [0, 2, 50]}, "gives 2 keys to sequence 0, expected at least 3"),
+    ({"cu_seqlens_k": [0, 9, 74]}, "room for 64 keys a sequence, expected 65"),
+    ({"cu_seqlens_k": [0, 17, 59]}, "page_table holds page -1"),
+    ({"page_table": [[6] * 4] * 2}, "page_table holds page 6"),
+    ({"key_valid": torch.ones(1, 16).bool()}, "key_valid was given with page_table"),
+    ({"window": 0}, "window is 0"),
+    ({"prefix_k": bf16(4, 2, 32)}, "prefix_v is NoneType"),
+    ({"indices": torch.zeros(1, 43, 2).long()}, "cu_seqlens_q was given with indices"),
+    (UNPACKED | {"indices": torch.full((1, 43, 2), 43)}, "indices holds 43"),
+    (UNPACKED | {"q": bf16(1, 44, 6, 32)}, "k has 43 tokens, expected at least q's 44"),
+]
 BAD = {
+    CAUSAL: BAD_CAUSAL,
     SPARSE: BAD_SPARSE,
     TOPK: BAD_TOPK,
     CONV: BAD_BOUNDS + BAD_CONV,
@@ -189,7 +213,7 @@ def test_refused_before_any_write(operator, change, message):
 def test_lists_and_both_integer_widths_agree(operator):
     call = CALLS[operator]()
     names = call.keys() & {"cu_seqlens", "cache_indices", "state_indices", "tokens_per_expert"}
-    names |= call.keys() & {"window", "indices", "key_range"}
+    names |= call.keys() & {"window", "indices", "key_range", "cu_seqlens_k", "page_table"}
     expected = outcome(operator, call)
     for form in (torch.Tensor.tolist, torch.Tensor.int, lambda t: t.repeat_interleave(2, 0)[::2]):
         changed = call | {name: form(torch.as_tensor(call[name])) for name in names}

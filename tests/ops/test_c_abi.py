@@ -18,17 +18,19 @@ from prefillkit.ops.runtime.pytorch.entry_point import entry_points
 from prefillkit.ops.transpose_quant import native as quant
 from tests.ops.inputs import (
     attention_call,
+    causal_call,
     chunk_call,
     conv_call,
     delta_tokens,
     outcome,
+    paged_call,
     quant_call,
     topk_call,
     update_call,
 )
 
 CONV, CHUNK, UPDATE = ops.causal_conv1d_qkv, ops.chunk_gated_delta_rule, ops.gated_delta_rule_update
-SPARSE = ops.sparse_attention
+SPARSE, CAUSAL = ops.sparse_attention, ops.causal_attention
 INCLUDE = Path(ops.__file__).parent
 HEADERS = sorted(INCLUDE.glob("*/*abi.h"))
 STRUCTS = {"pk_tensor": abi.TensorView, "pk_context": abi.Context}
@@ -207,6 +209,7 @@ def test_a_plugin_of_abi_3_is_given_no_flag():
         (CHUNK, lambda: delta_tokens(20) | {"output_final_state": True}, "final_state"),
         (gradient_of_q, lambda: delta_tokens(20), "grad_q"),
         (SPARSE, attention_call, "out"),
+        (CAUSAL, causal_call, "out"),
         (ops.index_topk, topk_call, "out"),
     ],
 )
@@ -249,6 +252,9 @@ def changed(make, name, value):
         (UPDATE, lambda: verifying([[0, 1], [2, 1]], [1, 1]), "slot 1 twice"),
         (UPDATE, lambda: verifying([[0, 1], [2, 3]], [1, 0]), r"tokens\[1\] holds 0"),
         (UPDATE, lambda: verifying([[0, 1], [2, 3]], [1, 1], (3, 1)), "verifies more tokens"),
+        (CAUSAL, lambda: changed(paged_call, "page_table", 6), "page_table"),
+        (CAUSAL, lambda: causal_call(keys=(2, 50)), "fewer keys than queries"),
+        (CAUSAL, lambda: paged_call() | {"cu_seqlens_k": [0, 9, 74]}, "more keys than its pages"),
         (SPARSE, lambda: changed(attention_call, "window", 999), "window"),
         (SPARSE, lambda: changed(attention_call, "indices", -2), "indices"),
         (ops.index_topk, lambda: changed(topk_call, "key_range", -1), "key_range"),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from ci.gates.accuracy import run_cases
 from ci.gates.cases import all_cases
 from prefillkit import ops
+from prefillkit.ops.causal_attention import backward as attention_backward
 from prefillkit.ops.conv1d_qkv import backward as conv_backward
 from prefillkit.ops.gated_delta import backward as delta_backward
 from prefillkit.ops.gated_norm import backward as norm_backward
@@ -24,6 +25,7 @@ from tests.ops.test_torch_library import Recorder
 
 CASES = [case for case in all_cases() if case.name.startswith("gradients/") and not case.large]
 ENTRIES = {"chunk": delta_backward.ENTRY, "conv": conv_backward.ENTRY, "norm": norm_backward.ENTRY}
+ENTRIES["attention"] = attention_backward.ENTRY
 
 
 def call(name, tokens=40):
@@ -35,6 +37,12 @@ def call(name, tokens=40):
         x, gate = torch.randn(2, 16 * tokens, 24)
         arguments = {"x": x, "weight": torch.randn(24), "gate": gate}
         arguments |= {"eps": 1e-6, "weight_offset": 1.0}
+    elif name == "attention":
+        function = ops.causal_attention
+        shapes = {"q": (1, tokens, 4, 16)} | dict.fromkeys("kv", (1, tokens, 2, 16))
+        shapes |= dict.fromkeys(("prefix_k", "prefix_v"), (5, 2, 16))
+        arguments = {n: torch.randn(shape) for n, shape in shapes.items()}
+        arguments |= {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
     elif name == "conv":
         function = partial(ops.causal_conv1d_qkv, q_dim=16, k_dim=16, v_dim=32, head_dim=8)
         shapes = {"x": (tokens, 64), "weight": (64, 4), "bias": (64,), "initial_states": (3, 64, 3)}
@@ -73,7 +81,7 @@ def test_the_cases_catch_a_gradient_that_is_a_little_off(name, targets, monkeypa
     def faulty(entry, device, **fields):
         launch(entry, device, **fields)
         if entry is ENTRIES[name]:
-            fields["grad_g" if name == "chunk" else "grad_weight"].mul_(1.001)
+            fields[{"chunk": "grad_g", "attention": "grad_k"}.get(name, "grad_weight")].mul_(1.001)
 
     monkeypatch.setattr(kind, "__call__", faulty)
     case = next(c for c in CASES if c.name.startswith(f"gradients/{name}/") and "fp32" in c.name)
@@ -94,7 +102,7 @@ def test_same_bits_at_any_thread_count(name, target):
     torch.testing.assert_close(found[1:], found[:1] * 2, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ENTRIES)
+@pytest.mark.parametrize("name", ["chunk", "conv", "norm"])
 def test_only_the_inputs_are_saved_and_repeated_calls_keep_their_graph(name):
     function, arguments, weights = call(name)
     inputs = {t.untyped_storage() for t in arguments.values() if torch.is_tensor(t)}
@@ -175,7 +183,7 @@ def test_one_tensor_as_two_inputs(compiles):
 @pytest.mark.parametrize("name", ENTRIES)
 def test_a_second_derivative_is_refused_unless_it_was_allowed(name):
     function, arguments, weights = call(name, 12)
-    first = "k" if name == "chunk" else "x"
+    first = "x" if "x" in arguments else "k"
 
     def gradient(at, **options):
         out = first_result(function, arguments | {first: at.requires_grad_()})
@@ -242,7 +250,13 @@ def test_unchecked_bounds_stay_in_bounds(target, name, bounds):
 
 
 @pytest.mark.parametrize(
-    ("name", "field"), [("chunk", "grad_A_log"), ("conv", "grad_bias"), ("norm", "grad_gate")]
+    ("name", "field"),
+    [
+        ("attention", "grad_prefix_v"),
+        ("chunk", "grad_A_log"),
+        ("conv", "grad_bias"),
+        ("norm", "grad_gate"),
+    ],
 )
 @pytest.mark.parametrize(
     ("alter", "message"),

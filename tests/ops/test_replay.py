@@ -24,6 +24,7 @@ from prefillkit.ops.runtime.pytorch import indices, recording, replay
 from prefillkit.ops.runtime.pytorch.recording import Recording
 from tests.ops.inputs import (
     attention_call,
+    causal_call,
     chunk_call,
     conv_call,
     delta_tokens,
@@ -61,6 +62,7 @@ CALLS = {
         lambda: update_call((2, 1)) | {"state_indices": torch.randperm(4).view(2, 2)},
     ),
     "quant": (ops.fused_transpose_split_quant, lambda: quant_call((0, 128, 256, 0))),
+    "attention": (ops.causal_attention, causal_call),
     "sparse": (ops.sparse_attention, attention_call),
     "topk": (ops.index_topk, topk_call),
     "norm": (gated_norm, norm_call),

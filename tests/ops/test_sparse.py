@@ -11,13 +11,6 @@ PER_QUERY = ("q", "window", "indices", "weights", "key_range")
 OPERATORS = [(ops.sparse_attention, attention_call), (ops.index_topk, topk_call)]
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def test_attention_is_a_masked_softmax_with_one_more_key():
     call = attention_call(dtype=torch.float32)
     rows = torch.cat([call["kv"], call["entries"]]).double()

@@ -71,7 +71,8 @@ def rule(
 
     The other two take the gradients of its results by position, and then the same keywords.
     `backward` is a registered operator, and `in_torch` the same maths in a differentiable form.
-    With `saved_results`, they also get `forward`'s results, under those names.
+    With `saved_results`, they also get the results under those names, and only the first has a
+    gradient.
     """
 
     class Rule(torch.autograd.Function):
@@ -91,6 +92,7 @@ def rule(
             is_plain = torch.is_grad_enabled() or (
                 not torch.compiler.is_compiling() and in_torch_func()
             )
+            grads = grads[:1] if saved_results else grads
             results = _for_each_direction(in_torch if is_plain else backward, grads, **arguments)
             found = dict(zip((n for n in inputs if n in ctx.names), results, strict=True))
             return None, None, None, *(found.get(each) for each in ctx.names)
