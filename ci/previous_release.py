@@ -30,4 +30,4 @@ def source_of(commit: str = COMMIT, repository: Path = _ROOT) -> Path:
 
 def plugin_build() -> CudaBuild:
     """Of the one of its plugins that is built and run."""
-    return CudaBuild(variant_named("cu13"), home=source_of().parent)
+    return CudaBuild.under(source_of().parent, variant_named("cu13"))

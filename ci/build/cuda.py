@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -14,26 +14,23 @@ _BUILD = Path(__file__).parents[2] / "build"
 
 @dataclass(frozen=True)
 class CudaBuild:
-    """Where `ci/nox -s cuda` builds a variant."""
-
     variant: Variant
-    home: Path = field(default=_BUILD, kw_only=True)
+    #: Where its emulator is built, and in `ci/nox -s cuda` the plugin too.
+    folder: Path
+    library: Path
+    #: Holds the object files that the library was linked from.
+    object_folder: Path
 
-    @property
-    def folder(self) -> Path:
-        return self.home / self.variant.name
-
-    @property
-    def cmake_tree(self) -> Path:
-        return self.folder / "cmake"
-
-    @property
-    def library(self) -> Path:
-        return self.cmake_tree / "libprefillkit_cuda.so"
+    @classmethod
+    def under(cls, home: Path, variant: Variant) -> "CudaBuild":
+        """As CMake lays it out."""
+        tree = home / variant.name / "cmake"
+        objects = tree / "CMakeFiles" / "prefillkit_cuda.dir"
+        return cls(variant, tree.parent, tree / "libprefillkit_cuda.so", objects)
 
     @property
     def objects(self) -> list[Path]:
-        return sorted((self.cmake_tree / "CMakeFiles" / "prefillkit_cuda.dir").rglob("*.o"))
+        return sorted(self.object_folder.rglob("*.o"))
 
     @property
     def toolkit(self) -> Path:
@@ -57,7 +54,8 @@ class CudaBuild:
 
 
 def cuda_builds() -> dict[str, CudaBuild]:
-    return {name: CudaBuild(v) for name, v in all_variants().items() if v.backend == "cuda"}
+    variants = (each for each in all_variants().values() if each.backend == "cuda")
+    return {each.name: CudaBuild.under(_BUILD, each) for each in variants}
 
 
 @cache

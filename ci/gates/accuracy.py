@@ -13,7 +13,7 @@ from prefillkit.ops.runtime.gating.case import Trial
 
 from .cases import Case, Mismatch, all_cases
 from .command import gate_parser, run_gate
-from .report import GateError, write_report
+from .report import GateError, Verdict
 from .targets import Target
 
 _PROGRESS_STEPS = 10
@@ -58,11 +58,6 @@ def run_cases(cases: Sequence[Case], targets: Sequence[Target]) -> Iterator[Resu
             print(f"accuracy: {done} of {len(cases)} cases", file=sys.stderr, flush=True)
 
 
-def passed(results: Sequence[Result]) -> bool:
-    statuses = {result.status for result in results}
-    return "passed" in statuses and "failed" not in statuses
-
-
 def print_results(results: Sequence[Result]) -> None:
     # Imported late, so that cases also run on a GPU machine that has nothing but torch.
     from rich.console import Console
@@ -87,48 +82,28 @@ def print_results(results: Sequence[Result]) -> None:
             )
 
 
-def run_and_report(
-    gate: str,
-    options: argparse.Namespace,
-    cases: Sequence[Case],
-    targets: Sequence[Target],
-    complete: bool,
-    emulator: str | None = None,
-) -> bool:
+def verdict_on(cases: Sequence[Case], targets: Sequence[Target], **about: object) -> Verdict:
     results = list(run_cases(cases, targets))
     print_results(results)
-    if options.report:
-        write_report(
-            options.report,
-            gate,
-            options.wheel,
-            passed(results),
-            [asdict(result) for result in results],
-            emulator=emulator,
-            complete=complete,
-            evidence={target.name: target.evidence for target in targets},
-        )
-    return passed(results)
+    statuses = {result.status for result in results}
+    about["evidence"] = {target.name: target.evidence for target in targets}
+    passed = "passed" in statuses and "failed" not in statuses
+    return Verdict(passed, [asdict(result) for result in results], about)
+
+
+def _gate(options: argparse.Namespace, targets: list[Target]) -> Verdict:
+    known = all_cases()
+    named = (case for case in known if fnmatchcase(case.name, options.only))
+    if not (cases := [case for case in named if not (options.quick and case.large)]):
+        raise GateError(f"no case matches {options.only!r}")
+    return verdict_on(cases, targets, complete=len(cases) == len(known))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = gate_parser(__doc__)
     parser.add_argument("--quick", action="store_true", help="leave out the large cases")
     parser.add_argument("--only", default="*", metavar="GLOB", help="run only the cases named so")
-    options = parser.parse_args(argv)
-
-    def gate(targets: list[Target]) -> bool:
-        known = all_cases()
-        cases = [
-            case
-            for case in known
-            if fnmatchcase(case.name, options.only) and not (options.quick and case.large)
-        ]
-        if not cases:
-            raise GateError(f"no case matches {options.only!r}")
-        return run_and_report("accuracy", options, cases, targets, len(cases) == len(known))
-
-    return run_gate(options, gate)
+    return run_gate("accuracy", _gate, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

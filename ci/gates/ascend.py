@@ -7,7 +7,6 @@ timings.
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,8 +21,6 @@ from prefillkit.ops.gated_delta.workloads import DeltaRule, DeltaUpdate
 from prefillkit.ops.runtime.gating.case import QWEN_HEADS
 from prefillkit.ops.runtime.gating.workload import HEAD_DIM, Workload
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
-
-from .report import GateError, clear_report, write_report
 
 #: An Ascend910B2 has this many AI cores.
 BLOCKS = 24
@@ -62,23 +59,6 @@ class Expected:
     #: The same for each kernel of the chain that this one replaces.
     chain: Sequence[int]
     limits: Limits
-
-
-@dataclass(frozen=True)
-class Count:
-    workload: str
-    blocks: int
-    launches: int
-    chain_launches: int
-    traffic: float
-    chain_traffic: float
-    exchange: float
-    imbalance: float
-    #: The busiest core's work.
-    busiest: int
-    #: The work of the longest chain of cores that wait for each other.
-    path: int
-    failures: list[str]
 
 
 def _convolution(work: Convolution) -> Expected:
@@ -137,7 +117,8 @@ def counting_npu(blocks: int) -> EmulatedNpu:
     return npu
 
 
-def count(name: str, workload: Workload, npu: EmulatedNpu) -> Count:
+def count(workload: Workload, npu: EmulatedNpu) -> tuple[dict[str, str], list[str]]:
+    """A row of the table, and the limits that the workload breaks."""
     before, expected = npu.launches, _EXPECTED[workload.operator](workload)
     with route_cpu_tensors(npu):
         workload.run()
@@ -162,65 +143,30 @@ def count(name: str, workload: Workload, npu: EmulatedNpu) -> Count:
         failures.append(f"all bytes are {moved:.2f}, and the unfused steps' {chain_traffic:.2f}")
     if launches != 1:
         failures.append(f"{launches} launches, expected 1")
-    return Count(
-        workload=name,
-        blocks=npu.blocks,
-        launches=launches,
-        chain_launches=len(expected.chain),
-        chain_traffic=chain_traffic,
-        busiest=max(core.work for core in cores),
-        path=max(core.path for core in cores),
-        failures=failures,
-        **figures,
-    )
-
-
-def print_counts(counts: Sequence[Count]) -> None:
-    table = Table(
-        *("workload", "cores", "launches (unfused)", "tensor bytes", "all bytes (unfused)"),
-        *("imbalance", "busiest", "path"),
-        title="Ascend, counted on the models; bytes over the minimum",
-    )
-    for row in counts:
-        table.add_row(
-            row.workload,
-            str(row.blocks),
-            f"{row.launches} ({row.chain_launches})",
-            f"{row.traffic:.2f}",
-            f"{row.traffic + row.exchange:.2f} ({row.chain_traffic:.2f})",
-            f"{row.imbalance:.2f}",
-            f"{row.busiest:,}",
-            f"{row.path:,}",
-        )
-    console = Console(width=max(Console().width, 130))
-    console.print(table)
-    for row in counts:
-        for failure in row.failures:
-            console.print(f"[red]FAILED[/] {row.workload} on {row.blocks} cores: {failure}")
+    row = {
+        "launches (unfused)": f"{launches} ({len(expected.chain)})",
+        "tensor bytes": f"{figures['traffic']:.2f}",
+        "all bytes (unfused)": f"{moved:.2f} ({chain_traffic:.2f})",
+        "imbalance": f"{figures['imbalance']:.2f}",
+        "busiest": f"{max(core.work for core in cores):,}",
+        "path": f"{max(core.path for core in cores):,}",
+    }
+    return row, failures
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser(description=__doc__)
-    parser.add_argument("--report", type=Path, help="where to write the JSON report")
-    report = parser.parse_args(argv).report
-    try:
-        if report:
-            clear_report(report)
-    except GateError as error:
-        parser.error(str(error))
-    counts = [
-        count(name, workload, counting_npu(blocks))
-        for name, workload, chips in workloads()
-        for blocks in chips
-    ]
-    print_counts(counts)
-    passed = not any(row.failures for row in counts)
-    if report:
-        results = [asdict(row) for row in counts]
-        write_report(
-            report, "ascend-counts", None, passed, results, evidence={"ascend": "emulated"}
-        )
-    return 0 if passed else 1
+    Parser(description=__doc__).parse_args(argv)
+    rows, failures = [], []
+    for name, workload, chips in workloads():
+        for blocks in chips:
+            row, found = count(workload, counting_npu(blocks))
+            rows.append({"workload": name, "cores": str(blocks), **row})
+            failures += [f"FAILED {name} on {blocks} cores: {each}" for each in found]
+    table = Table(*rows[0], title="Ascend, counted on the models; bytes over the minimum")
+    for row in rows:
+        table.add_row(*row.values())
+    Console(width=max(Console().width, 130)).print(table, *failures, sep="\n")
+    return 1 if failures else 0
 
 
 if __name__ == "__main__":

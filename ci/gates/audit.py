@@ -6,6 +6,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..build.wheel import Wheel
 from ..steps import ReleaseError, run
 from ..toolchains import conda_prefix
 from .libraries import ELF_MAGIC, Library, libraries_of
-from .report import sha256, write_report
+from .report import run_checks, sha256, write_report
 
 #: The names that belong to libstdc++ and libgcc: exceptions, new and delete, and namespace std.
 _CXX_RUNTIME = re.compile(
@@ -163,20 +164,12 @@ def audit(wheel: Wheel, report: Path, origin: dict[str, Any], rebuilt: Path | No
         checks["licence"] = _licence
     if rebuilt:
         checks["reproducible"] = lambda _: _same_bytes(wheel.path, rebuilt)
-    results, failures = [], []
-    for name, check in checks.items():
-        try:
-            results.append({"check": name, "passed": True, "detail": check(subject)})
-        except ReleaseError as error:
-            results.append({"check": name, "passed": False, "detail": str(error)})
-            failures.append(f"{name}: {error}")
-        print(f"  {name:<14}{results[-1]['detail']}", flush=True)
+    bound = {name: partial(check, subject) for name, check in checks.items()}
+    passed, results, _ = run_checks(bound, ReleaseError)
     # Start-up objects name their older compiler too.
     comments = b"".join(library.section(".comment") for library in subject.libraries)
     gcc = re.findall(r"GCC: \([^)]*\) ([\d.]+)", comments.decode())
     newest = max(gcc, key=lambda version: int(version.split(".")[0]), default=None)
-    write_report(
-        report, "audit", wheel.path, not failures, results, complete=True, gcc=newest, **origin
-    )
-    if failures:
+    write_report(report, "audit", wheel.path, passed, results, gcc=newest, **origin)
+    if failures := [f"{each['check']}: {each['detail']}" for each in results if not each["passed"]]:
         raise ReleaseError(f"{wheel.path.name} failed its audit. {'; '.join(failures)}")

@@ -1,17 +1,17 @@
 """A CANN wheel in an image that holds CANN: it loads, and a few cases pass on the simulator."""
 
+import argparse
 import sys
 from collections.abc import Sequence
 from itertools import groupby
 from operator import attrgetter
 
-import torch
-
 from ci.emulators.cann.container import CHIP, simulated_npu
 
-from .accuracy import run_and_report
+from .accuracy import verdict_on
 from .cases import Case, all_cases
 from .command import gate_parser, run_gate
+from .report import Verdict
 from .targets import Target
 
 #: The simulator counts cycles, a few thousand of them a second.
@@ -35,20 +35,16 @@ def few_cases() -> list[Case]:
     return [case for group in groups for case in group[-_CASES_AN_OPERATOR:]]
 
 
+def _gate(options: argparse.Namespace, _: list[Target]) -> Verdict:
+    with simulated_npu(options.wheel, options.image) as npu:
+        target = Target.emulated(f"ascend:{CHIP}", npu)
+        return verdict_on(few_cases(), [target], emulator=f"msprof op simulator of {options.image}")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = gate_parser(__doc__)
+    parser = gate_parser(__doc__, needs_wheel=True)
     parser.add_argument("--image", required=True, help="a Docker image that holds CANN")
-    options = parser.parse_args(argv)
-    if not options.wheel:
-        parser.error("--wheel is required")
-
-    def gate(_: list[Target]) -> bool:
-        with simulated_npu(options.wheel, options.image) as npu:
-            target = Target(f"ascend:{CHIP}", npu, torch.device("cpu"), "emulated")
-            emulator = f"msprof op simulator of {options.image}"
-            return run_and_report("emulated", options, few_cases(), [target], True, emulator)
-
-    return run_gate(options, gate)
+    return run_gate("emulated", _gate, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -7,26 +7,33 @@ from pathlib import Path
 
 from prefillkit.bench.flags import Parser
 
-from .report import GateError, clear_report, require_installed
+from .report import GateError, Verdict, clear_report, require_installed, write_report
 from .targets import Target, targets_named
 
 
-def gate_parser(description: str | None) -> argparse.ArgumentParser:
+def gate_parser(description: str | None, *, needs_wheel: bool = False) -> argparse.ArgumentParser:
     parser = Parser(description=description)
     parser.add_argument("--backend", default="cpu", help="cpu, cpu:LEVEL, cuda or ascend")
-    parser.add_argument("--wheel", type=Path, help="the installed wheel to bind the report to")
+    parser.add_argument("--wheel", type=Path, required=needs_wheel, help="the installed wheel")
     parser.add_argument("--report", type=Path, help="where to write the JSON report")
     return parser
 
 
-def run_gate(options: argparse.Namespace, gate: Callable[[list[Target]], bool]) -> int:
+def run_gate(
+    name: str,
+    gate: Callable[[argparse.Namespace, list[Target]], Verdict],
+    options: argparse.Namespace,
+) -> int:
     """The exit status: 0 passed, 1 failed, 2 could not run."""
     try:
         if options.report:
             clear_report(options.report)
         if options.wheel:
             require_installed(options.wheel)
-        return 0 if gate(targets_named(options.backend)) else 1
+        passed, results, about = gate(options, targets_named(options.backend))
+        if options.report:
+            write_report(options.report, name, options.wheel, passed, results, **about)
+        return 0 if passed else 1
     except (GateError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

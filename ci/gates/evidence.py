@@ -6,7 +6,7 @@ from typing import Any
 from ..build.wheel import Wheel
 from ..steps import ReleaseError
 from ..variants import supported_ends
-from .report import GateError, require_passed
+from .report import GateError, read_report, sha256
 
 #: The gates that need the wheel's own kind of processor.
 HARDWARE_GATES = ("accuracy", "speed", "regression")
@@ -62,6 +62,7 @@ def gated(wheel: Wheel) -> Gated:
 
 
 def passed_report(wheel: Wheel, gate: str) -> dict[str, Any]:
+    """The report, if it passed and was made for exactly these bytes."""
     path = wheel.report(gate)
     if not path.exists():
         session = "wheels" if gate == "audit" else "gate"
@@ -70,9 +71,15 @@ def passed_report(wheel: Wheel, gate: str) -> dict[str, Any]:
             f"Run: ci/nox -s {session} -- {wheel.variant.name}"
         )
     try:
-        report = require_passed(path, wheel.path)
+        report = read_report(path)
     except GateError as error:
         raise ReleaseError(error) from error
+    if (report["wheel"] or {}).get("sha256") != sha256(wheel.path):
+        raise ReleaseError(f"{path} was not made for this {wheel.path.name}")
+    if report.get("complete") is not True:
+        raise ReleaseError(f"{path} is from a partial run of the {report['gate']} gate")
+    if report["passed"] is not True:
+        raise ReleaseError(f"{wheel.path.name} failed the {report['gate']} gate; see {path}")
     if report["gate"] != gate.partition("-")[0]:
         raise ReleaseError(f"{path} is from the {report['gate']} gate, expected {gate}")
     return report

@@ -16,7 +16,7 @@ from prefillkit.ops.runtime.library.plugins import find_plugin
 from .accuracy import judge
 from .cases import Mismatch, all_cases
 from .command import gate_parser, run_gate
-from .report import write_report
+from .report import Verdict, run_checks
 from .targets import Target
 from .under_qemu import affordable_cases
 
@@ -77,30 +77,16 @@ def _checks(options: argparse.Namespace, target: Target) -> dict[str, Callable[[
     }
 
 
-def _gate(options: argparse.Namespace, target: Target) -> bool:
-    results = []
-    for name, check in _checks(options, target).items():
-        try:
-            passed, detail = True, check()
-        except (Mismatch, RuntimeError) as error:
-            passed, detail = False, str(error)
-        print(f"  {name:<14}{'' if passed else 'FAILED: '}{detail}", flush=True)
-        results.append({"check": name, "passed": passed, "detail": detail})
-    passed = all(result["passed"] for result in results)
-    if options.report:
-        about = {"emulator": options.emulator, "complete": True}
-        write_report(options.report, "install", options.wheel, passed, results, **about)
-    return passed
+def _gate(options: argparse.Namespace, targets: list[Target]) -> Verdict:
+    verdict = run_checks(_checks(options, targets[0]), Mismatch, RuntimeError)
+    return verdict._replace(about={"emulator": options.emulator})
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = gate_parser(__doc__)
+    parser = gate_parser(__doc__, needs_wheel=True)
     parser.add_argument("--emulator", help="what runs this Python, if not the machine itself")
     parser.add_argument("--own-torch", action="store_true", help="torch must be for its CUDA")
-    options = parser.parse_args(argv)
-    if not options.wheel:
-        parser.error("--wheel is required")
-    return run_gate(options, lambda targets: _gate(options, targets[0]))
+    return run_gate("install", _gate, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

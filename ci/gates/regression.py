@@ -1,5 +1,6 @@
 """The regression gate: a wheel's speed and results against an earlier wheel's."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from prefillkit.bench.shapes import Use
 from .command import gate_parser, run_gate
 from .comparison import CALL_LIMIT, LIMIT, Comparison
 from .model_workloads import MODELS
-from .report import GateError, sha256, write_report
+from .report import GateError, Verdict, sha256
 from .targets import Target, workloads_for
 from .workload_server import LACKING
 
@@ -125,48 +126,37 @@ def _print_results(results: Sequence[dict[str, Any]], lacking: Sequence[str]) ->
         print(f"  {name:<38}not applicable: the previous release lacks it")
 
 
+def _gate(options: argparse.Namespace, targets: list[Target]) -> Verdict:
+    target, previous = targets[0], options.previous
+    if previous:
+        # With another project's wheel, both sides would run the installed one.
+        if previous.name.split("-")[0] != (project := options.wheel.name.split("-")[0]):
+            raise GateError(f"--previous is {previous}, expected a wheel of {project}")
+        print(f"Against {previous.name}:", flush=True)
+        trials = _trials(target.backend.name)
+        results, lacking = compare(options.wheel, previous, trials, target.device.type)
+        if not results:
+            raise GateError(f"{previous} has none of the workloads")
+        same = "yes" if all(result["same"] for result in results) else "no"
+        _print_results(results, lacking)
+    else:
+        results, lacking, same = [], [], "not applicable"
+        print("  No previous release. Speed: not applicable. Same results: not applicable.")
+    about = {
+        "evidence": {target.name: target.evidence},
+        "previous": previous and previous.name,
+        "previous_sha256": previous and sha256(previous),
+        "limit": LIMIT,
+        "same_results": same,
+        "not_applicable": lacking,
+    }
+    return Verdict(all(result["passed"] for result in results), results, about)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = gate_parser(__doc__)
+    parser = gate_parser(__doc__, needs_wheel=True)
     parser.add_argument("--previous", type=Path, help="the previous release's wheel, if any")
-    options = parser.parse_args(argv)
-    if not options.wheel:
-        parser.error("--wheel is required")
-
-    def gate(targets: list[Target]) -> bool:
-        target, previous = targets[0], options.previous
-        if previous:
-            # With another project's wheel, both sides would run the installed one.
-            if previous.name.split("-")[0] != (project := options.wheel.name.split("-")[0]):
-                raise GateError(f"--previous is {previous}, expected a wheel of {project}")
-            print(f"Against {previous.name}:", flush=True)
-            trials = _trials(target.backend.name)
-            results, lacking = compare(options.wheel, previous, trials, target.device.type)
-            if not results:
-                raise GateError(f"{previous} has none of the workloads")
-            same = "yes" if all(result["same"] for result in results) else "no"
-            _print_results(results, lacking)
-        else:
-            results, lacking, same = [], [], "not applicable"
-            print("  No previous release. Speed: not applicable. Same results: not applicable.")
-        passed = all(result["passed"] for result in results)
-        if options.report:
-            write_report(
-                options.report,
-                "regression",
-                options.wheel,
-                passed,
-                results,
-                complete=True,
-                evidence={target.name: target.evidence},
-                previous=previous and previous.name,
-                previous_sha256=previous and sha256(previous),
-                limit=LIMIT,
-                same_results=same,
-                not_applicable=lacking,
-            )
-        return passed
-
-    return run_gate(options, gate)
+    return run_gate("regression", _gate, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,11 @@ import hashlib
 import json
 import platform
 import zipfile
+from collections.abc import Callable, Mapping
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 FORMAT = "prefillkit-gate-report"
 VERSION = 1
@@ -15,6 +16,26 @@ VERSION = 1
 
 class GateError(Exception):
     """The gate cannot give a verdict."""
+
+
+class Verdict(NamedTuple):
+    passed: bool
+    results: list[dict[str, Any]]
+    #: The report's other fields.
+    about: dict[str, Any]
+
+
+def run_checks(checks: Mapping[str, Callable[[], str]], *faults: type[Exception]) -> Verdict:
+    """A check returns what it found, or fails by raising one of `faults`."""
+    results = []
+    for name, check in checks.items():
+        try:
+            passed, detail = True, check()
+        except faults as error:
+            passed, detail = False, str(error)
+        print(f"  {name:<14}{'' if passed else 'FAILED: '}{detail}", flush=True)
+        results.append({"check": name, "passed": passed, "detail": detail})
+    return Verdict(all(result["passed"] for result in results), results, {})
 
 
 def sha256(path: Path) -> str:
@@ -64,6 +85,7 @@ def write_report(
     passed: bool,
     results: list[dict[str, Any]],
     *,
+    complete: bool = True,
     emulator: str | None = None,
     **about: Any,
 ) -> None:
@@ -81,6 +103,7 @@ def write_report(
             "torch": next((each.version for each in metadata.distributions(name="torch")), None),
             **({"emulator": emulator} if emulator else {}),
         },
+        "complete": complete,
         **about,
         "results": results,
     }
@@ -99,16 +122,4 @@ def read_report(path: Path) -> dict[str, Any]:
         raise GateError(f"{path} is not a gate report")
     if report.get("version") != VERSION:
         raise GateError(f"{path} has format version {report.get('version')}, expected {VERSION}")
-    return report
-
-
-def require_passed(path: Path, wheel: Path) -> dict[str, Any]:
-    """The report at `path`, if it passed and was made for exactly these bytes."""
-    report = read_report(path)
-    if (report["wheel"] or {}).get("sha256") != sha256(wheel):
-        raise GateError(f"{path} was not made for this {wheel.name}")
-    if report.get("complete") is not True:
-        raise GateError(f"{path} is from a partial run of the {report['gate']} gate")
-    if report["passed"] is not True:
-        raise GateError(f"{wheel.name} failed the {report['gate']} gate; see {path}")
     return report

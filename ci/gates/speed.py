@@ -1,5 +1,6 @@
 """The speed gate: each workload's share of the machine's limit, and each call's overhead."""
 
+import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -17,7 +18,7 @@ from prefillkit.ops.runtime.gating.workload import Workload
 
 from .command import gate_parser, run_gate
 from .floors import Floors, FloorsFile
-from .report import GateError, write_report
+from .report import GateError, Verdict
 from .targets import Target, workloads_for
 
 _ROUNDS = 9
@@ -107,42 +108,35 @@ def _judge_all(name: str, targets: Sequence[Target], floors: Floors) -> list[Res
     return [judge(name, workload, plain, target, floors) for target in gated]
 
 
+def _gate(options: argparse.Namespace, targets: list[Target]) -> Verdict:
+    floors = FloorsFile(options.floors) if options.floors else Floors()
+    backend = targets[0].backend.name
+    timed = workloads_for(backend, Use.TIMED)
+    timed = [name for name in timed if any(floors.gates(t.name, name) for t in targets)]
+    # On a device, a tiny call's time would be that of its queue and not of its overhead.
+    tiny = workloads_for(backend, Use.TINY) if backend == "cpu" and floors.gates_calls else []
+    chosen = [name for name in (*timed, *tiny) if fnmatchcase(name, options.only)]
+    if not chosen:
+        raise GateError(f"no workload matches {options.only!r}")
+    results = [r for name in timed if name in chosen for r in _judge_all(name, targets, floors)]
+    # The overhead is in Python, and so the same on every level.
+    calls = [judge_call(name, targets[0]) for name in tiny if name in chosen]
+    print_results(results, calls)
+    passed = all(result.passed for result in results) and all(call.passed for call in calls)
+    about = {
+        "complete": chosen == [*timed, *tiny],
+        "evidence": {target.name: target.evidence for target in targets},
+        "threads": torch.get_num_threads(),
+        "calls": [asdict(call) for call in calls],
+    }
+    return Verdict(passed, [asdict(result) for result in results], about)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = gate_parser(__doc__)
     parser.add_argument("--only", default="*", metavar="GLOB", help="time only these workloads")
     parser.add_argument("--floors", type=Path, help="a file of floors, in place of the operators'")
-    options = parser.parse_args(argv)
-
-    def gate(targets: list[Target]) -> bool:
-        floors = FloorsFile(options.floors) if options.floors else Floors()
-        backend = targets[0].backend.name
-        timed = workloads_for(backend, Use.TIMED)
-        timed = [name for name in timed if any(floors.gates(t.name, name) for t in targets)]
-        # On a device, a tiny call's time would be that of its queue and not of its overhead.
-        tiny = workloads_for(backend, Use.TINY) if backend == "cpu" and floors.gates_calls else []
-        chosen = [name for name in (*timed, *tiny) if fnmatchcase(name, options.only)]
-        if not chosen:
-            raise GateError(f"no workload matches {options.only!r}")
-        results = [r for name in timed if name in chosen for r in _judge_all(name, targets, floors)]
-        # The overhead is in Python, and so the same on every level.
-        calls = [judge_call(name, targets[0]) for name in tiny if name in chosen]
-        print_results(results, calls)
-        passed = all(result.passed for result in results) and all(call.passed for call in calls)
-        if options.report:
-            write_report(
-                options.report,
-                "speed",
-                options.wheel,
-                passed,
-                [asdict(result) for result in results],
-                complete=chosen == [*timed, *tiny],
-                evidence={target.name: target.evidence for target in targets},
-                threads=torch.get_num_threads(),
-                calls=[asdict(call) for call in calls],
-            )
-        return passed
-
-    return run_gate(options, gate)
+    return run_gate("speed", _gate, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

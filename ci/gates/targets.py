@@ -27,6 +27,10 @@ class Target:
     #: "hardware" or "emulated".
     evidence: str = "hardware"
 
+    @classmethod
+    def emulated(cls, name: str, backend: Backend) -> "Target":
+        return cls(name, backend, torch.device("cpu"), "emulated")
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Send calls to this target, and fail unless it served at least one."""

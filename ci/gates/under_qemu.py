@@ -1,12 +1,14 @@
 """The smaller accuracy cases on another machine's core wheel. All of Python runs under qemu."""
 
+import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .accuracy import run_and_report
+from .accuracy import verdict_on
 from .cases import Case, all_cases
 from .command import gate_parser, run_gate
+from .report import Verdict
 from .targets import Target
 
 #: The float64 references are emulated too, and the delta rule's take a step for each token.
@@ -27,18 +29,15 @@ def affordable_cases() -> list[Case]:
     return [case for case in cases if "matrix" not in case.name] + matrix[::_MATRIX_STEP]
 
 
+def _gate(options: argparse.Namespace, levels: list[Target]) -> Verdict:
+    targets = [replace(level, evidence="emulated") for level in levels]
+    return verdict_on(affordable_cases(), targets, emulator=options.emulator)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = gate_parser(__doc__)
     parser.add_argument("--emulator", required=True, help="what runs this Python, for the report")
-    options = parser.parse_args(argv)
-
-    def gate(levels: list[Target]) -> bool:
-        targets = [replace(level, evidence="emulated") for level in levels]
-        return run_and_report(
-            "emulated", options, affordable_cases(), targets, True, options.emulator
-        )
-
-    return run_gate(options, gate)
+    return run_gate("emulated", _gate, parser.parse_args(argv))
 
 
 if __name__ == "__main__":

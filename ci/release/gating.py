@@ -24,17 +24,12 @@ def run_gate(
     # A gate that cannot even start must not leave an earlier pass behind.
     report.unlink(missing_ok=True)
     with stage(f"Gate {wheel.variant.name} {gate}"):
-        command = (
-            "-m",
-            f"ci.gates.{module or kind}",
-            f"--wheel={wheel.path}",
-            f"--report={report}",
-        )
+        command = ("-m", f"ci.gates.{module or kind}", f"--wheel={wheel.path}", *options)
         try:
-            room.run(*command, *options, timed=gate in ("speed", "regression"))
+            room.run(*command, f"--report={report}", timed=gate in ("speed", "regression"))
         except ReleaseError as error:
             if not report.exists():
-                write_report(report, kind, wheel.path, False, [], complete=True)
+                write_report(report, kind, wheel.path, False, [])
             raise ReleaseError(f"{wheel.path.name} failed the {gate} gate") from error
     passed_report(wheel, gate)
 
@@ -71,10 +66,10 @@ def gate_on_hardware(room: CleanRoom, wheel: Wheel, previous: Previous | None) -
 
 
 def _gate_in_emulator(room: CleanRoom, wheel: Wheel) -> None:
+    # The room cannot install a toolkit, but finds one that is there.
     toolkit = conda_prefix(wheel.variant.name, *wheel.variant.conda)
     cache = ROOT / "build" / "release" / f"emulator-{toolkit.name}"
-    options = (f"--objects={wheel.objects}", f"--toolkit={toolkit}", f"--cache={cache}")
-    run_gate(room, wheel, "emulated", *options)
+    run_gate(room, wheel, "emulated", f"--objects={wheel.objects}", f"--cache={cache}")
 
 
 def gate_under_qemu(core: Wheel) -> None:

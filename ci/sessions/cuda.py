@@ -17,7 +17,7 @@ def install_plugin(session: nox.Session, build: CudaBuild, root: Path, chips: st
         "CMAKE_ARGS": f"-DPREFILLKIT_CUDA_ARCHITECTURES={chips}",
     }
     source = stage(build.variant, root, build.folder / "source")
-    wheel = build_wheel(session, source, build.cmake_tree, build.folder / "wheel", env)
+    wheel = build_wheel(session, source, build.library.parent, build.folder / "wheel", env)
     install_apart(session, wheel, build.folder / "site")
 
 

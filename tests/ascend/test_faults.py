@@ -238,7 +238,7 @@ def test_speed_gate_fails(faulty_npu, monkeypatch, capsys, name, workload, figur
 def test_counting_alone_gives_the_counts_of_a_real_run(workload):
     counters = []
     for npu in (EmulatedNpu("model", 2), gate.counting_npu(2)):
-        gate.count("", workload(), npu)
+        gate.count(workload(), npu)
         counters.append(npu.counters())
     assert counters[0] == counters[1]
 
@@ -246,5 +246,5 @@ def test_counting_alone_gives_the_counts_of_a_real_run(workload):
 def test_speed_gate_counts_launches():
     twice = Convolution([4096], 1, 1, CPU, resumes=True)
     twice.run = lambda once=twice.run: (once(), once())
-    counted = gate.count("twice", twice, EmulatedNpu("model", 2))
-    assert counted.failures == ["2 launches, expected 1"]
+    _, failures = gate.count(twice, EmulatedNpu("model", 2))
+    assert failures == ["2 launches, expected 1"]

@@ -64,7 +64,7 @@ def useful_work(lengths, heads):
 @pytest.mark.parametrize(("tokens", "heads", "blocks"), [(2048, 2, 20), (2400, 6, 24), (900, 5, 3)])
 def test_these_weights_give_the_models_counts(schedule, tokens, heads, blocks):
     npu = gate.counting_npu(blocks)
-    gate.count("", DeltaRule([tokens], 1, heads, torch.device("cpu")), npu)
+    gate.count(DeltaRule([tokens], 1, heads, torch.device("cpu")), npu)
     counted = torch.tensor([core.work for core in npu.counters()[::3]])
     expected = cube_work(schedule([tokens], heads, blocks), blocks)
     torch.testing.assert_close(counted, expected, rtol=0.015, atol=0)
@@ -95,7 +95,8 @@ def test_the_gate_holds_at_every_length_that_divides_badly(heads):
     for chunks in range(32, 32 + 128 // heads):
         workload = DeltaRule([chunks * CHUNK], gate.QWEN_RANKS[heads], heads, torch.device("cpu"))
         for blocks in gate.CHIPS:
-            assert not gate.count("", workload, gate.counting_npu(blocks)).failures, chunks
+            _, failures = gate.count(workload, gate.counting_npu(blocks))
+            assert not failures, chunks
 
 
 def run_to_the_end(legs):

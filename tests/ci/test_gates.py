@@ -256,18 +256,8 @@ def test_a_matmul_limit_has_the_arithmetic_of_the_kernel_at_its_level():
             assert matmul_limit(1, cpu, bf16_dots=True).name == expected
 
 
-def test_a_report_vouches_only_for_a_whole_pass_on_the_same_bytes(tmp_path):
-    wheel, path = tmp_path / "a.whl", tmp_path / "report.json"
-    wheel.write_bytes(b"one")
-    for passed, complete, message in ((False, True, "failed"), (True, False, "partial")):
-        report.write_report(path, "speed", wheel, passed, [], complete=complete)
-        with pytest.raises(report.GateError, match=message):
-            report.require_passed(path, wheel)
-    report.write_report(path, "speed", wheel, True, [], complete=True)
-    assert report.require_passed(path, wheel)["wheel"]["sha256"].startswith("7692c3ad3540bb80")
-    wheel.write_bytes(b"two")
-    with pytest.raises(report.GateError, match="not made for this"):
-        report.require_passed(path, wheel)
+def test_a_report_of_a_later_format_is_refused(tmp_path):
+    path = tmp_path / "report.json"
     path.write_text(json.dumps({"format": report.FORMAT, "version": 2}))
     with pytest.raises(report.GateError, match="format version 2"):
         report.read_report(path)

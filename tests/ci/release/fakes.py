@@ -81,7 +81,7 @@ def report(wheel, gate, passed=True, results=None, **about):
         "speed": [_TIME | {"target": backend}],
         "regression": [],
     }
-    facts = {"complete": True, "evidence": {backend: "hardware"}}
+    facts = {"evidence": {backend: "hardware"}}
     facts |= {"previous": None, "same_results": "not applicable"} | about
     results = results or usual.get(gate, [_CHECK])
     write_report(wheel.report(gate), gate.split("-")[0], wheel.path, passed, results, **facts)

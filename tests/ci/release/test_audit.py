@@ -10,8 +10,8 @@ from ci.build.source import ROOT
 from ci.build.wheel import FAKE_COMPILER_LABEL
 from ci.gates import audit as audit_module
 from ci.gates.audit import audit
+from ci.gates.evidence import passed_report
 from ci.gates.libraries import declared_symbols
-from ci.gates.report import require_passed
 from ci.steps import ReleaseError
 from ci.variants import all_machines, this_machine
 from tests.ci.release.fakes import library, make_wheel
@@ -32,7 +32,7 @@ def without_twine(monkeypatch):
 
 def check(wheel, rebuilt=None):
     audit(wheel, wheel.report("audit"), {}, rebuilt)
-    return require_passed(wheel.report("audit"), wheel.path)
+    return passed_report(wheel, "audit")
 
 
 def test_a_sound_wheel_passes(tmp_path):
