@@ -6,19 +6,19 @@ on:
   workflow_call:
   workflow_dispatch:
 
-permissions: {}
+permissions:
+  contents: read
 
 jobs:
   plan:
     name: Read the matrix
     runs-on: ubuntu-24.04
     timeout-minutes: 5
-    permissions:
-      contents: read
     outputs:
       cann: ${{ steps.jobs.outputs.cann }}
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+      - &checkout
+        uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
       - id: jobs
@@ -33,12 +33,8 @@ jobs:
         include: ${{ fromJSON(needs.plan.outputs.cann) }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
-    permissions:
-      contents: read
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with:
-          persist-credentials: false
+      - *checkout
       - uses: ./.github/actions/prepare # zizmor: ignore[self-repository]
       - run: ci/nox -s wheels -- "$VARIANT" cpu
         env:
@@ -61,12 +57,8 @@ jobs:
         include: ${{ fromJSON(needs.plan.outputs.cann) }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 180
-    permissions:
-      contents: read
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with:
-          persist-credentials: false
+      - *checkout
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: to-simulate-${{ matrix.variant }}-${{ matrix.machine }}

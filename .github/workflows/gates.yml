@@ -17,7 +17,8 @@ on:
         type: boolean
         default: false
 
-permissions: {}
+permissions:
+  contents: read
 
 env:
   # What a wheel is timed against: a pull request's merge base, or else the previous release.
@@ -38,10 +39,9 @@ jobs:
           - ci/nox -s compatibility -- --nightly -k plugin
     runs-on: ubuntu-24.04
     timeout-minutes: 90
-    permissions:
-      contents: read
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+      - &full-checkout
+        uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
           fetch-depth: 0
@@ -58,14 +58,13 @@ jobs:
     name: Read the matrix
     runs-on: ubuntu-24.04
     timeout-minutes: 5
-    permissions:
-      contents: read
     outputs:
       build: ${{ steps.jobs.outputs.build }}
       hosted: ${{ steps.jobs.outputs.hosted }}
       hardware: ${{ steps.jobs.outputs.hardware }}
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+      - &checkout
+        uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
       - id: jobs
@@ -90,12 +89,8 @@ jobs:
         include: ${{ fromJSON(needs.plan.outputs.build) }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 90
-    permissions:
-      contents: read
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with:
-          persist-credentials: false
+      - *checkout
       - uses: ./.github/actions/prepare # zizmor: ignore[self-repository]
       - run: ci/nox -s wheels -- --twice "$VARIANT" --drop-extras="$DROPPED"
         env:
@@ -122,14 +117,10 @@ jobs:
         include: ${{ fromJSON(needs.plan.outputs.hosted) }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 90
-    permissions:
-      contents: read
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with:
-          persist-credentials: false
-          fetch-depth: 0
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+      - *full-checkout
+      - &download-wheels
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           pattern: wheel-*-${{ matrix.machine }}
           path: dist/
@@ -163,18 +154,9 @@ jobs:
         include: ${{ fromJSON(needs.plan.outputs.hardware) }}
     runs-on: [self-hosted, "${{ matrix.variant }}-${{ matrix.machine }}"]
     timeout-minutes: 90
-    permissions:
-      contents: read
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with:
-          persist-credentials: false
-          fetch-depth: 0
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          pattern: wheel-*-${{ matrix.machine }}
-          path: dist/
-          merge-multiple: true
+      - *full-checkout
+      - *download-wheels
       - run: ci/nox -s gate -- "$VARIANT" --hardware "$BASELINE"
         env:
           VARIANT: ${{ matrix.variant }}
@@ -197,12 +179,8 @@ jobs:
       && (needs.hardware.result == 'success' || needs.hardware.result == 'skipped')
     runs-on: ubuntu-24.04
     timeout-minutes: 30
-    permissions:
-      contents: read
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with:
-          persist-credentials: false
+      - *checkout
       - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           pattern: wheel-*

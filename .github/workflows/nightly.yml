@@ -6,7 +6,8 @@ on:
     - cron: "17 3 * * *"
   workflow_dispatch:
 
-permissions: {}
+permissions:
+  contents: read
 
 concurrency:
   group: nightly
@@ -49,8 +50,6 @@ jobs:
           - session: cann_rehearsal
     runs-on: ubuntu-24.04
     timeout-minutes: 120
-    permissions:
-      contents: read
     steps:
       - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
@@ -76,7 +75,5 @@ jobs:
 
   cann:
     name: CANN
-    permissions:
-      contents: read
     # actionlint does not know the newer `$/` form.
     uses: ./.github/workflows/cann.yml # zizmor: ignore[self-repository]

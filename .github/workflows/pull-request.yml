@@ -5,7 +5,8 @@ on:
   push:
     branches: [main]
 
-permissions: {}
+permissions:
+  contents: read
 
 concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
@@ -14,8 +15,6 @@ concurrency:
 jobs:
   gates:
     name: Gates
-    permissions:
-      contents: read
     # actionlint does not know the newer `$/` form.
     uses: ./.github/workflows/gates.yml # zizmor: ignore[self-repository]
     with:

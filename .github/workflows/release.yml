@@ -6,7 +6,8 @@ on:
     tags: ["v*"]
   workflow_dispatch:
 
-permissions: {}
+permissions:
+  contents: read
 
 concurrency:
   # Apart, so that a dry run cannot take a waiting release's place.
@@ -26,14 +27,13 @@ jobs:
     name: Check the tag, changelog and settings
     runs-on: ubuntu-24.04
     timeout-minutes: 5
-    permissions:
-      contents: read
     outputs:
       wheels: ${{ steps.preflight.outputs.wheels }}
       drop-extras: ${{ steps.preflight.outputs.drop-extras }}
       machines: ${{ steps.preflight.outputs.machines }}
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+      - &full-checkout
+        uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
           fetch-depth: 0
@@ -45,8 +45,6 @@ jobs:
   gates:
     name: Gates
     needs: preflight
-    permissions:
-      contents: read
     # actionlint does not know the newer `$/` form.
     uses: ./.github/workflows/gates.yml # zizmor: ignore[self-repository]
     with:
@@ -60,13 +58,13 @@ jobs:
     if: ${{ !cancelled() && needs.gates.result == 'success' && github.event_name != 'push' }}
     runs-on: ubuntu-24.04
     timeout-minutes: 10
-    permissions:
-      contents: read
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
+      - &checkout
+        uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
         with:
           persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+      - &download-gated
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: gated
           path: dist/
@@ -89,14 +87,8 @@ jobs:
       contents: read
       id-token: write # Trusted publishing, and signing the attestations.
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with:
-          persist-credentials: false
-          fetch-depth: 0
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          name: gated
-          path: dist/
+      - *full-checkout
+      - *download-gated
       - run: xargs ci/nox -s publish -- <<< "$OPTIONS"
         env:
           # Empty, unless several projects must be made at once.
@@ -118,13 +110,10 @@ jobs:
         include: ${{ fromJSON(needs.preflight.outputs.machines) }}
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 30
-    permissions:
-      contents: read
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+      - *checkout
+      - &download-published
+        uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
         with:
           name: published
           path: dist/
@@ -139,13 +128,8 @@ jobs:
     permissions:
       contents: write # The release and its files.
     steps:
-      - uses: actions/checkout@de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          name: published
-          path: dist/
+      - *checkout
+      - *download-published
       - run: ci/nox -s announce
         env:
           GH_TOKEN: ${{ github.token }}
