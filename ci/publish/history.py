@@ -1,12 +1,13 @@
 """A release's speed as a file that is kept with it, and the files of earlier releases."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from packaging.version import Version
+from pydantic import AfterValidator, PositiveFloat
+from pydantic.dataclasses import dataclass
 
 from ..gates.evidence import Gated
 from ..steps import warn
@@ -17,6 +18,7 @@ SPEED_FILE = "speed.json"
 FOLDER = "history"
 _FORMAT = "prefillkit-release-speed"
 _VERSION = 1
+_Release = Annotated[str, AfterValidator(lambda text: str(Version(text)))]
 
 
 @dataclass(frozen=True)
@@ -32,20 +34,15 @@ class Timing:
 class Speed:
     """Of one wheel in one release."""
 
-    release: str
+    release: _Release
     variant: str
     machine: str
     torch: str | None
     threads: int | None
     timings: list[Timing]
     #: The release that it was timed in turns with, and each workload's time over that one's.
-    previous: str | None
-    time_over_previous: dict[str, float]
-
-
-def _timing(result: dict[str, Any]) -> Timing:
-    figures = (float(result[key]) for key in ("milliseconds", "speedup", "share_of_limit"))
-    return Timing(str(result["target"]), str(result["workload"]), *figures)
+    previous: _Release | None
+    time_over_previous: dict[str, PositiveFloat]
 
 
 def _speed(gated: Gated) -> Speed:
@@ -56,7 +53,7 @@ def _speed(gated: Gated) -> Speed:
         machine=wheel.machine,
         torch=speed["environment"]["torch"],
         threads=speed.get("threads"),
-        timings=[_timing(result) for result in speed["results"]],
+        timings=speed["results"],
         previous=regression["previous"] and regression["previous"].split("-")[1],
         time_over_previous={each["workload"]: each["ratio"] for each in regression["results"]},
     )
@@ -70,29 +67,19 @@ def speed_record(release: Release) -> dict[str, Any]:
     return {"format": _FORMAT, "version": _VERSION, "wheels": list(map(asdict, speeds(release)))}
 
 
-def _read(path: Path) -> Iterator[Speed]:
+def _read(path: Path) -> list[Speed]:
     record = json.loads(path.read_bytes())
     if (record["format"], record["version"]) != (_FORMAT, _VERSION):
         raise ValueError(f"it is not version {_VERSION} of {_FORMAT}")
-    for wheel in record["wheels"]:
-        ratios = {name: float(ratio) for name, ratio in wheel["time_over_previous"].items()}
-        if not all(ratio > 0 for ratio in ratios.values()):
-            raise ValueError("a ratio of times is not positive")
-        yield Speed(
-            str(Version(wheel["release"])),
-            **{key: wheel[key] for key in ("variant", "machine", "torch", "threads")},
-            timings=[_timing(each) for each in wheel["timings"]],
-            previous=wheel["previous"] and str(Version(wheel["previous"])),
-            time_over_previous=ratios,
-        )
+    return [Speed(**wheel) for wheel in record["wheels"]]
 
 
 def earlier_speeds(dist: Path) -> list[Speed]:
     found = []
     for path in sorted((dist / FOLDER).glob("*.json")):
         try:
-            found += list(_read(path))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            found += _read(path)
+        except (OSError, ValueError, LookupError, TypeError) as error:
             # A published file may be beyond repair, and must not stop every later release.
             warn(f"The report leaves out {path.name}, which cannot be read: {error!r}")
     return found

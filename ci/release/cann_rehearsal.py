@@ -5,7 +5,6 @@ The wheel is labelled, and stays out of dist/.
 
 import os
 import shutil
-import sys
 from pathlib import Path
 
 from ..build.builders import DockerBuilder
@@ -18,8 +17,8 @@ from ..publish.local_index import local_index
 from ..publish.rehearsal import rehearse
 from ..publish.upload import Release
 from ..steps import ReleaseError, run, stage
-from ..toolchains import ToolchainError
 from ..variants import this_machine, variant_named
+from .gating import gate_on_simulator
 from .pipeline import Pipeline
 
 #: Its glibc is the base image's, and on x86-64 its extra brings no torch_npu, which needs CANN.
@@ -50,14 +49,18 @@ def _require_refusal(release: Release, folder: Path) -> None:
             raise ReleaseError("a real index would get the fake's wheel")
 
 
-def _rehearse(pipeline: Pipeline) -> None:
+def rehearse_cann(source: Source) -> None:
+    if this_machine().name != "x86_64":
+        raise ReleaseError("the rehearsal needs an x86_64 machine")
+    pipeline = Pipeline(source, ROOT / "build" / "cann-rehearsal")
+    shutil.rmtree(pipeline.dist, ignore_errors=True)
     image = fake_image()
     images = _BASES | {_VARIANT: image}
     variants = [variant_named(name) for name in (_VARIANT, "cpu")]
     plugin, core = pipeline.wheels(variants, DockerBuilder(images), twice=False)
-    pipeline.gate_on_simulator([plugin], images)
+    gate_on_simulator(core, [plugin], images)
     # The core only carries the plugin here. Its own gates are the `release` session's.
-    release = Release.of(pipeline.source, pipeline.sdist, [plugin])
+    release = Release.of(source, pipeline.sdist, [plugin])
     with clean_room() as room:
         _require_refusal(release, room.folder / "real")
         # `prefillkit doctor` loads the plugin, so it needs what set_env.sh would give it.
@@ -71,19 +74,3 @@ def _rehearse(pipeline: Pipeline) -> None:
         room.install(core.path)
         rehearse(room, [plugin.path, core.path, pipeline.sdist], [core, plugin])
     print(*write_attachments(release, waived=False), sep="\n")
-
-
-def main() -> str | None:
-    if this_machine().name != "x86_64":
-        return "error: the rehearsal needs an x86_64 machine"
-    folder = ROOT / "build" / "cann-rehearsal"
-    shutil.rmtree(folder, ignore_errors=True)
-    try:
-        _rehearse(Pipeline(Source.read(), folder))
-    except (ReleaseError, ToolchainError) as error:
-        return f"error: {error}"
-    return None
-
-
-if __name__ == "__main__":
-    sys.exit(main())

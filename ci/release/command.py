@@ -18,13 +18,15 @@ from ..steps import ReleaseError, stage_times
 from ..toolchains import ToolchainError
 from ..variants import Variant, all_machines, all_variants, this_machine, variant_named
 from .baseline import Previous, merge_base
+from .cann_rehearsal import rehearse_cann
+from .gating import gate, gate_on_simulator, gate_under_qemu
 from .pipeline import Pipeline, print_summary
 
 
 def _parser(session: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"ci/nox -s {session} --", allow_abbrev=False)
     add = parser.add_argument
-    if session in ("announce", "history"):
+    if session in ("announce", "history", "cann_rehearsal"):
         return parser
     if session != "verify":
         add("variants", nargs="*", metavar="VARIANT", help=", ".join(all_variants()))
@@ -118,13 +120,16 @@ def _gate(pipeline: Pipeline, variants: list[Variant], options: argparse.Namespa
             raise ValueError(
                 f"qemu runs only the core; the rest needs an {options.machine} machine"
             )
-        pipeline.gate_under_qemu(options.machine)
+        cpu = [variant_named("cpu")]
+        gate_under_qemu(
+            *built_wheels(pipeline.dist, pipeline.source.version, cpu, [options.machine])
+        )
     elif options.simulator:
         if options.hardware or {each.backend for each in variants} != {"ascend"}:
             raise ValueError("with --simulator, name only CANN variants, and give no --hardware")
-        pipeline.gate_on_simulator(pipeline.built(variants), _bases(options))
+        gate_on_simulator(pipeline.core, pipeline.built(variants), _bases(options))
     else:
-        pipeline.gate(pipeline.built(variants), options.hardware, _previous(options))
+        gate(pipeline.core, pipeline.built(variants), options.hardware, _previous(options))
 
 
 def _index(options: argparse.Namespace) -> Index | None:
@@ -168,7 +173,7 @@ def _release(pipeline: Pipeline, variants: list[Variant], options: argparse.Name
     wheels = pipeline.wheels(_with_core(variants), builder, twice=True)
     if wheels[0].variant.is_plugin:
         raise ReleaseError("this machine cannot build the core wheel")
-    pipeline.gate(wheels, options.hardware, previous)
+    gate(pipeline.core, wheels, options.hardware, previous)
     pipeline.rehearse(wheels)
     if index:
         pipeline.publish(wheels, index, options.allow_no_hardware, options.attest)
@@ -219,6 +224,8 @@ def run_session(pipeline: Pipeline, session: str, arguments: Sequence[str]) -> N
         pipeline.announce()
     elif session == "history":
         fetch_history(pipeline.dist)
+    elif session == "cann_rehearsal":
+        rehearse_cann(pipeline.source)
     elif arguments:
         _release(pipeline, variants, options)
     else:

@@ -1,7 +1,7 @@
 """The stages of a release, in order."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,7 +23,6 @@ from ..steps import ReleaseError, stage, warn
 from ..toolchains import ToolchainError
 from ..variants import Variant, all_machines, all_variants, this_machine, variant_named
 from . import gating
-from .baseline import Previous
 from .building import build
 
 
@@ -39,7 +38,8 @@ class Pipeline:
     def built(self, variants: Sequence[Variant]) -> list[Wheel]:
         return built_wheels(self.dist, self.source.version, variants, [this_machine().name])
 
-    def _core(self) -> Wheel:
+    @property
+    def core(self) -> Wheel:
         return self.built([variant_named("cpu")])[0]
 
     def wheels(self, variants: Sequence[Variant], builder: Builder, twice: bool) -> list[Wheel]:
@@ -72,16 +72,6 @@ class Pipeline:
             raise ReleaseError("\n".join(reasons) or "this machine can build no variant")
         return built
 
-    def gate(self, wheels: Sequence[Wheel], hardware: bool, previous: Previous) -> None:
-        gating.gate(self._core(), wheels, hardware, previous)
-
-    def gate_under_qemu(self, machine: str) -> None:
-        (core,) = built_wheels(self.dist, self.source.version, [variant_named("cpu")], [machine])
-        gating.gate_under_qemu(core)
-
-    def gate_on_simulator(self, wheels: Sequence[Wheel], images: Mapping[str, str]) -> None:
-        gating.gate_on_simulator(self._core(), wheels, images)
-
     def _write_attachments(self, release: Release, waived: bool) -> None:
         with stage("Write the manifest, SBOM, notes and report"):
             for path in write_attachments(release, waived):
@@ -92,7 +82,7 @@ class Pipeline:
             warn(text)
 
     def rehearse(self, wheels: Sequence[Wheel]) -> None:
-        release, core = Release.of(self.source, self.sdist, wheels), self._core()
+        release, core = Release.of(self.source, self.sdist, wheels), self.core
         if core not in wheels:
             raise ReleaseError(f"the wheels leave out {core.label}, which this machine installs")
         installed = [w for w in wheels if w.machine == core.machine and installs_anywhere(w)]
@@ -119,7 +109,7 @@ class Pipeline:
         files = published_files(self.dist, self.source.version)
         here = self.built([])
         installed = [wheel for wheel in here if wheel.path in files and installs_anywhere(wheel)]
-        if self._core() not in installed:
+        if self.core not in installed:
             raise ReleaseError(f"the release has no core wheel for {this_machine().name}")
         verify(files, installed, index)
 

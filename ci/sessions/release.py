@@ -5,62 +5,50 @@ import re
 import nox
 
 from ..environments import LOCKS, install_locked
+from ..variants import all_variants
+
+#: The sessions that `python -m ci.release` runs.
+_SESSIONS = {
+    "release": "Build, gate and publish the core to a local index; with `-- --all`, every wheel.",
+    "wheels": "Build and audit manylinux wheels under dist/: those named, or all that can be.",
+    "gate": "Run the gates on the wheels under dist/.",
+    "publish": "Publish the gated wheels under dist/, to a local index unless another is named.",
+    "preflight": "Check, before any build, that `publish` would take the checkout and arguments.",
+    "verify": "Install the release under dist/ from the index that it went to, and run it.",
+    "announce": "Make or finish the GitHub release of the files under dist/. Needs gh.",
+    "history": "Download the speed of earlier GitHub releases, for the report's plots. Needs gh.",
+    "cann_rehearsal": "Build, audit, gate, publish and install a CANN wheel, with a fake of CANN.",
+}
+
+for name, description in _SESSIONS.items():
+
+    def run(session: nox.Session, name: str = name) -> None:
+        # Before anything runs, because nox logs each command.
+        if any(re.search(r"://[^/]*@|://.*\?", argument) for argument in session.posargs):
+            session.error("a URL must hold no credentials or query; set TWINE_PASSWORD instead")
+        install_locked(session)
+        session.run("python", "-m", "ci.release", name, *session.posargs)
+
+    run.__doc__ = description
+    nox.session(run, name=name)
 
 
-def _run(session: nox.Session, name: str) -> None:
-    # Before anything runs, because nox logs each command.
-    if any(re.search(r"://[^/]*@|://.*\?", argument) for argument in session.posargs):
-        session.error("a URL must hold no credentials or query; set TWINE_PASSWORD instead")
-    install_locked(session)
-    session.run("python", "-m", "ci.release", name, *session.posargs)
+@nox.session(venv_backend="none")
+def aarch64_wheel(session: nox.Session) -> None:
+    """Cross-build and audit the aarch64 core wheel, and gate it under qemu."""
+    for stage in ("wheels", "gate"):
+        session.notify(stage, ["cpu", "--machine=aarch64"])
 
 
-@nox.session
-def release(session: nox.Session) -> None:
-    """Build, gate and publish the core wheel to a local index. `-- --all` takes every variant."""
-    _run(session, "release")
-
-
-@nox.session
-def wheels(session: nox.Session) -> None:
-    """Build and audit manylinux wheels under dist/: the variants named, or all that can be."""
-    _run(session, "wheels")
-
-
-@nox.session
-def gate(session: nox.Session) -> None:
-    """Run the gates on the wheels under dist/."""
-    _run(session, "gate")
-
-
-@nox.session
-def publish(session: nox.Session) -> None:
-    """Publish the gated wheels under dist/, to a local index unless another is named."""
-    _run(session, "publish")
-
-
-@nox.session
-def preflight(session: nox.Session) -> None:
-    """Check, before any build, that `publish` would take the checkout and these arguments."""
-    _run(session, "preflight")
-
-
-@nox.session
-def verify(session: nox.Session) -> None:
-    """Install the release under dist/ from the index that it was published to, and run it."""
-    _run(session, "verify")
-
-
-@nox.session
-def announce(session: nox.Session) -> None:
-    """Make or finish the GitHub release of the files under dist/. Needs gh."""
-    _run(session, "announce")
-
-
-@nox.session
-def history(session: nox.Session) -> None:
-    """Download the speed of earlier GitHub releases, for the report's plots. Needs gh."""
-    _run(session, "history")
+@nox.session(venv_backend="none")
+def cann(session: nox.Session) -> None:
+    """Build CANN wheels in Huawei's images, load them and run a few cases on CANN's simulator."""
+    known = [name for name, variant in all_variants().items() if variant.backend == "ascend"]
+    if not set(session.posargs) <= set(known):
+        session.error(f"after --, name some of {', '.join(known)}")
+    names = session.posargs or known
+    session.notify("wheels", ["cpu", *names])
+    session.notify("gate", [*names, "--simulator"])
 
 
 @nox.session

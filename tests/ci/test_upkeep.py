@@ -1,7 +1,9 @@
 """The locks, and what the workflows' linters leave unchecked."""
 
 import re
+import runpy
 
+import nox
 import pytest
 import yaml
 from packaging.requirements import Requirement
@@ -49,7 +51,7 @@ def test_every_session_runs_somewhere():
     """A check that nothing runs would rot unseen."""
     # They need an NPU or a person, or a workflow runs their parts.
     by_hand = {"ascend_npu", "lock", "vllm_bench", "cann"}
-    sources = "".join(path.read_text() for path in ROOT.glob("ci/sessions/*.py"))
-    defined = set(re.findall(r"^@nox\.session.*\ndef (\w+)", sources, re.M))
+    runpy.run_path(str(ROOT / "noxfile.py"))
     text = "".join(path.read_text() for path in ROOT.glob(".github/workflows/*"))
-    assert defined - by_hand == set(re.findall(r"^[^#\n]*(?:nox -s|session:) (\w+)", text, re.M))
+    called = re.findall(r"^[^#\n]*(?:nox -s|session:) (\w+)", text, re.M)
+    assert nox.registry.get().keys() - by_hand == set(called)
