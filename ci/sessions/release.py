@@ -30,7 +30,7 @@ for name, description in _SESSIONS.items():
         session.run("python", "-m", "ci.release", name, *session.posargs)
 
     run.__doc__ = description
-    nox.session(run, name=name)
+    nox.session(name=name)(run)
 
 
 @nox.session(venv_backend="none")

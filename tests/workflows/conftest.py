@@ -14,4 +14,3 @@ def world(tmp_path):
         pytest.fail("these tests need act and a network without routes. Run: ci/nox -s workflows")
     with FakeIndex() as index:
         yield World(tmp_path, index)
-        index.shutdown()

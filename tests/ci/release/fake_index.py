@@ -18,6 +18,10 @@ class FakeIndex(ThreadingHTTPServer):
         self.room_for_projects, self.attested = 100, False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def server_close(self):
+        self.shutdown()
+        super().server_close()
+
 
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):

@@ -1,7 +1,6 @@
 """The GitHub release, the speed that it keeps, and the wait for the index."""
 
 import json
-import os
 import shlex
 import sys
 from dataclasses import replace
@@ -21,12 +20,8 @@ from tests.workflows.fakes import gh
 
 
 @pytest.fixture
-def releases(tmp_path, monkeypatch):
-    (tmp_path / "gh").write_text(
-        f'#!/bin/sh\n{shlex.join([sys.executable, "-S", gh.__file__])} "$@"'
-    )
-    (tmp_path / "gh").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+def releases(tmp_path, monkeypatch, program):
+    program("gh", f'{shlex.join([sys.executable, "-S", gh.__file__])} "$@"')
     for name in ("WORLD", "GH_TOKEN", "GH_REPO"):
         monkeypatch.setenv(name, str(tmp_path))
     return gh.Releases(tmp_path)

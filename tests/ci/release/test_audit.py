@@ -146,12 +146,9 @@ def test_a_library_for_another_machine(tmp_path, without_twine):
         check(make_wheel(tmp_path, machine=other))
 
 
-def test_a_cuda_wheel_needs_every_promised_architecture(tmp_path, without_twine, monkeypatch):
+def test_a_cuda_wheel_needs_every_architecture(tmp_path, without_twine, monkeypatch, program):
     def check_listing(images):
-        cuobjdump = tmp_path / "bin" / "cuobjdump"
-        cuobjdump.parent.mkdir(exist_ok=True)
-        cuobjdump.write_text("#!/bin/sh\n" + "".join(f"echo file 1: lib.1.{i}\n" for i in images))
-        cuobjdump.chmod(0o755)
+        program("cuobjdump", "".join(f"echo file 1: lib.1.{image}\n" for image in images))
         check(wheel)
 
     monkeypatch.setattr(audit_module, "conda_prefix", lambda *specs: tmp_path)

@@ -1,6 +1,5 @@
 """Choosing images and variants. `docker` here is a script that only keeps a list of images."""
 
-import os
 import re
 import shutil
 import subprocess
@@ -19,7 +18,7 @@ from ci.variant_tables import generated_files, jobs
 from ci.variants import all_machines, all_variants, this_machine, variant_named
 from tests.ci.release.fakes import library, make_sdist, make_wheel
 
-DOCKER = """#!/bin/sh
+DOCKER = """
 cd "$(dirname "$0")"
 echo "$@" >> log
 case $1 in
@@ -33,13 +32,11 @@ PUBLIC = "public.test/manylinux"
 
 
 @pytest.fixture
-def docker(tmp_path, monkeypatch):
-    folder = tmp_path / "docker"
-    folder.mkdir()
-    for name, text in {"docker": DOCKER, "images": "", "registry": "", "log": ""}.items():
-        (folder / name).write_text(text)
-    (folder / "docker").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+def docker(tmp_path, monkeypatch, program):
+    program("docker", DOCKER)
+    folder = tmp_path / "bin"
+    for name in ("images", "registry", "log"):
+        (folder / name).touch()
     monkeypatch.setattr(images_module, "_public_base", lambda machine: PUBLIC)
     monkeypatch.setattr(
         images_module.base_image,

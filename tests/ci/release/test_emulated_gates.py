@@ -3,7 +3,6 @@
 `docker` here is a script that runs the relay on this machine, where a CPU library is the device.
 """
 
-import os
 import shlex
 import subprocess
 import sys
@@ -13,9 +12,8 @@ import pytest
 from ci.emulators.cann import relay
 from ci.gates import cann_simulator, under_qemu
 from ci.gates.cases import all_cases
-from ci.gates.report import read_report
 from prefillkit.ops.runtime.library.cpu import CpuBackend
-from tests.ci.release.fakes import library, make_wheel
+from tests.ci.release.fakes import library
 
 ASCENDCL = """
 #include <stdlib.h>
@@ -28,7 +26,7 @@ int aclGetRecentErrMsg() { return 0; }
 int aclrtMalloc(void** memory, size_t size) { return posix_memalign(memory, 512, size); }
 int aclrtMemcpy(void* to, size_t room, void* from, size_t size) { return !memcpy(to, from, size); }
 """
-DOCKER = """#!/bin/sh
+DOCKER = """
 [ "$1" = run ] || exit 0
 volume=${{5#--volume=}}
 LD_LIBRARY_PATH={folder} exec {python} {relay} {folder}/device.so "${{volume%%:*}}/socket"
@@ -36,30 +34,15 @@ LD_LIBRARY_PATH={folder} exec {python} {relay} {folder}/device.so "${{volume%%:*
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    """Gives a gate's exit status and its report, if it wrote one."""
-    monkeypatch.setattr("ci.gates.command.require_installed", lambda wheel: None)
-    wheel, path = make_wheel(tmp_path).path, tmp_path / "report.json"
-
-    def run(gate, option):
-        status = gate.main([f"--wheel={wheel}", f"--report={path}", option])
-        return status, path.exists() and read_report(path)
-
-    return run
-
-
-@pytest.fixture
-def simulate(run, tmp_path, monkeypatch):
+def simulate(run_main, tmp_path, program):
     command = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libascendcl.so"]
     subprocess.run(command, input=ASCENDCL, text=True, check=True)
     names = {"folder": str(tmp_path), "python": sys.executable, "relay": relay.__file__}
-    (tmp_path / "docker").write_text(DOCKER.format(**{k: shlex.quote(v) for k, v in names.items()}))
-    (tmp_path / "docker").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    program("docker", DOCKER.format(**{k: shlex.quote(v) for k, v in names.items()}))
 
     def simulate(device):
         (tmp_path / "device.so").write_bytes(device)
-        return run(cann_simulator, "--image=cann")
+        return run_main(cann_simulator, "--image=cann")
 
     return simulate
 
@@ -80,10 +63,10 @@ def test_the_simulator_stops_a_library_that_does_not_load(simulate, capfd):
     assert "the wheel did not load" in capfd.readouterr().err
 
 
-def test_qemus_gate_stops_a_wrong_kernel_and_never_claims_hardware(run, monkeypatch):
+def test_qemus_gate_stops_a_wrong_kernel_and_never_claims_hardware(run_main, monkeypatch):
     cases = [case for case in all_cases() if case.name == "norm/rms-bf16-3x31"]
     monkeypatch.setattr(under_qemu, "all_cases", lambda: cases)
-    status, report = run(under_qemu, "--emulator=qemu")
+    status, report = run_main(under_qemu, "--emulator=qemu")
     assert status == 0 and set(report["evidence"].values()) == {"emulated"}
 
     launch = CpuBackend.launch
@@ -93,5 +76,5 @@ def test_qemus_gate_stops_a_wrong_kernel_and_never_claims_hardware(run, monkeypa
         launch(self, entry, args, context)
 
     monkeypatch.setattr(CpuBackend, "launch", wrong)
-    status, report = run(under_qemu, "--emulator=qemu")
+    status, report = run_main(under_qemu, "--emulator=qemu")
     assert status == 1 and report["passed"] is False

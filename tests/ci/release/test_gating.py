@@ -46,27 +46,45 @@ def test_the_install_gate_fails_beside_a_torch_for_another_cuda(tmp_path, monkey
         install._checks(options, None)["torch"]()
 
 
+@pytest.mark.parametrize(
+    ("name", "extra", "evidence"),
+    [
+        ("cpu", (), "hardware"),
+        ("cpu", ("emulated",), "hardware"),
+        ("cu13", (), "emulated"),
+        ("cu13", HARDWARE_GATES, "hardware"),
+        ("cann91", (), "none"),
+        ("cann91", ("emulated",), "emulated"),
+    ],
+)
+def test_evidence_is_what_the_reports_show_unless_one_failed(gated_wheel, name, extra, evidence):
+    wheel = gated_wheel(name)
+    for gate in extra:
+        report(wheel, gate)
+    assert gated(wheel).evidence == evidence
+    for gate in ("emulated", "accuracy"):
+        report(wheel, gate, passed=False)
+        with pytest.raises(ReleaseError, match=f"failed the {gate} gate"):
+            gated(wheel)
+
+
+@pytest.mark.parametrize("elsewhere", [{"cuda": "emulated"}, {"cpu:avx2": "hardware"}, {}])
+def test_a_report_from_other_hardware_is_no_evidence(gated_wheel, elsewhere):
+    wheel = gated_wheel("cu13", hardware=True)
+    report(wheel, "accuracy", evidence=elsewhere)
+    with pytest.raises(ReleaseError, match="expected cuda hardware"):
+        gated(wheel)
+
+
 def test_a_core_that_ran_only_under_qemu_has_no_evidence_from_hardware(gated_wheel):
     core = gated_wheel("cpu")
-    report(core, "emulated", emulator="qemu")
-    assert read_report(core.report("emulated"))["environment"]["emulator"] == "qemu"
-    assert gated(core).evidence == "hardware"
     for gate in HARDWARE_GATES:
         core.report(gate).unlink()
-    assert gated(core).evidence == "emulated"
-    core.report("emulated").unlink()
     with pytest.raises(ReleaseError, match="has no accuracy report"):
         gated(core)
-
-
-def test_the_simulator_gives_a_cann_wheel_evidence_or_stops_it(gated_wheel):
-    wheel = gated_wheel("cann91")
-    assert gated(wheel).evidence == "none"
-    report(wheel, "emulated")
-    assert gated(wheel).evidence == "emulated"
-    report(wheel, "emulated", passed=False)
-    with pytest.raises(ReleaseError, match="failed the emulated gate"):
-        gated(wheel)
+    report(core, "emulated", emulator="qemu")
+    assert gated(core).evidence == "emulated"
+    assert read_report(core.report("emulated"))["environment"]["emulator"] == "qemu"
 
 
 def test_no_operator_is_too_dear_for_the_slow_emulators():

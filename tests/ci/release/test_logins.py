@@ -80,7 +80,6 @@ def test_a_proxy_does_not_see_a_loopback_login(gated_wheel, server, monkeypatch)
             monkeypatch.delenv(name, raising=False)
         Index.at(server.url).upload(path := gated_wheel("cpu").path)
         assert path.name in Index.at(server.url).listing("prefillkit")
-        proxy.shutdown()
     assert not proxy.logins
 
 

@@ -41,7 +41,6 @@ def test_what_could_not_be_published_is_refused(preflight, arguments, source, re
 
 
 def test_every_fault_is_told_at_once(preflight, server):
-    server.shutdown()
     server.server_close()
     with pytest.raises(ReleaseError, match=r"(?s)expected v0.2.0.*no device.*cannot read"):
         preflight(tags=())

@@ -9,7 +9,6 @@ import pytest
 
 from ci.build.source import Source, unpack_sdist
 from ci.build.wheel import FAKE_COMPILER_LABEL
-from ci.gates.evidence import gated
 from ci.gates.report import sha256
 from ci.publish import index as index_module
 from ci.publish.extras import extras_to_drop
@@ -18,7 +17,7 @@ from ci.publish.previous import fetch_previous
 from ci.publish.upload import Release, upload
 from ci.release.command import run_session
 from ci.steps import ReleaseError, run
-from tests.ci.release.fakes import VERSION, make_sdist, make_wheel, pass_gates, report
+from tests.ci.release.fakes import VERSION, make_sdist, make_wheel, report
 
 
 @pytest.fixture
@@ -83,24 +82,6 @@ def test_wheels_must_come_from_the_sdist_that_goes_with_them(pipeline, gated_whe
     refused("built from another prefillkit-0.2.0.tar.gz")
 
 
-def test_evidence_is_what_the_reports_show(gated_wheel):
-    levels = {name: gated(gated_wheel(name)).evidence for name in ("cpu", "cu12", "cann90")}
-    assert levels == {"cpu": "hardware", "cu12": "emulated", "cann90": "none"}
-    wheel = gated_wheel("cu13", hardware=True)
-    assert gated(wheel).evidence == "hardware"
-    for elsewhere in ({"cuda": "emulated"}, {"cpu:avx2": "hardware"}, {}):
-        report(wheel, "accuracy", evidence=elsewhere)
-        with pytest.raises(ReleaseError, match="expected cuda hardware"):
-            gated(wheel)
-
-
-def test_a_failure_on_hardware_does_not_pass_for_emulated(gated_wheel):
-    wheel = gated_wheel("cu13")
-    report(wheel, "accuracy", passed=False)
-    with pytest.raises(ReleaseError, match="failed the accuracy gate"):
-        gated(wheel)
-
-
 def test_a_killed_release_resumes_and_says_what_lacks_hardware(
     pipeline, gated_wheel, publish, refused, server, capfd
 ):
@@ -140,9 +121,8 @@ def test_a_refused_plugin_holds_back_the_core_that_names_it(pipeline, gated_whee
 
 def test_the_cores_extras_name_only_our_own_projects(tmp_path, pipeline, gated_wheel, server):
     extra = 'Requires-Dist: Prefillkit_CU13>=0.1; extra == "cu13"\n'
-    core, plugin = make_wheel(pipeline.dist, headers=extra), gated_wheel("cu13")
+    core, plugin = gated_wheel("cpu", headers=extra), gated_wheel("cu13")
     index = Index.at(server.url)
-    pass_gates(core, pipeline.sdist, pipeline.source.commit)
     Release.of(pipeline.source, pipeline.sdist, [core, plugin]).require_fit_for(index, True)
     alone = Release.of(pipeline.source, pipeline.sdist, [core])
     strangers = {"prefillkit_cu13-9-py3-none-any.whl": b""}
@@ -177,7 +157,7 @@ def test_a_dry_run_needs_no_tag_and_uploads_nothing(gated_wheel, publish, refuse
 def test_a_release_that_lacks_a_machine_says_so(pipeline, gated_wheel, publish, capfd):
     here = gated_wheel("cpu").machine
     other = {"x86_64": "aarch64", "aarch64": "x86_64"}[here]
-    pass_gates(make_wheel(pipeline.dist, machine=other), pipeline.sdist, pipeline.source.commit)
+    gated_wheel("cpu", machine=other)
     for arguments, warned in (((), False), ((f"--machine={here}",), True)):
         publish("--dry-run", *arguments)
         pages = [(pipeline.dist / name).read_text() for name in ("NOTES.md", "report.html")]
@@ -185,10 +165,9 @@ def test_a_release_that_lacks_a_machine_says_so(pipeline, gated_wheel, publish, 
             assert (f"has no {other} wheel of cpu" in text) == warned
 
 
-def test_a_fake_compilers_wheel_reaches_no_real_index(pipeline, gated_wheel, refused):
+def test_a_fake_compilers_wheel_reaches_no_real_index(gated_wheel, refused):
     gated_wheel("cpu")
-    wheel = make_wheel(pipeline.dist, "cann91", files={"x.so": FAKE_COMPILER_LABEL})
-    pass_gates(wheel, pipeline.sdist, pipeline.source.commit)
+    gated_wheel("cann91", files={"x.so": FAKE_COMPILER_LABEL})
     refused("a fake compiler built cann91", "--allow-no-hardware")
 
 
@@ -212,7 +191,6 @@ def test_other_bytes_under_a_name_stop_every_upload(gated_wheel, server, gives_h
 
 def test_an_index_that_is_down_is_not_taken_for_an_empty_one(gated_wheel, refused, server):
     gated_wheel("cpu")
-    server.shutdown()
     server.server_close()
     refused("cannot read")
 

@@ -154,37 +154,26 @@ def test_a_file_that_is_no_wheel_is_refused():
         regression.compare(timing.__file__, timing.__file__, [("kernel", "slower")], "cpu")
 
 
-@pytest.mark.parametrize(("compared", "status"), [(["conv/a"], 0), ([], 2)])
-def test_what_the_previous_release_lacks_is_reported(
-    compared, status, tmp_path, monkeypatch, capsys
-):
-    row = {"ratio": 1, "low": 1, "high": 1, "rounds": 14, "passed": True, "same": True}
-    results = [row | {"workload": name} for name in compared]
-    monkeypatch.setattr("ci.gates.command.require_installed", lambda wheel: None)
+def test_what_the_previous_release_lacks_is_reported(run_main, tmp_path, monkeypatch, capsys):
+    row = {"workload": "a", "ratio": 1, "low": 1, "high": 1, "rounds": 14}
+    results = [row | {"passed": True, "same": True}]
     monkeypatch.setattr(regression, "compare", lambda *arguments: (results, ["toy/a"]))
-    wheel, path = make_wheel(tmp_path).path, tmp_path / "report"
-    assert (
-        regression.main([f"--wheel={wheel}", f"--previous={wheel}", f"--report={path}"]) == status
-    )
-    if compared:
-        assert re.search("toy/a +not applicable", capsys.readouterr().out)
-        written = read_report(path)
-        assert (written["not_applicable"], written["same_results"]) == (["toy/a"], "yes")
+    previous = f"--previous={make_wheel(tmp_path, version='0.1.0').path}"
+    status, report = run_main(regression, previous)
+    assert (status, report["not_applicable"], report["same_results"]) == (0, ["toy/a"], "yes")
+    assert re.search("toy/a +not applicable", capsys.readouterr().out)
+    results.clear()
+    assert run_main(regression, previous) == (2, False)
 
 
-def test_without_a_previous_release_both_are_not_applicable(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("ci.gates.command.require_installed", lambda wheel: None)
-    wheel = make_wheel(tmp_path)
-    assert regression.main([f"--wheel={wheel.path}", f"--report={tmp_path / 'report'}"]) == 0
+def test_without_a_previous_release_both_are_not_applicable(run_main, capsys):
+    status, report = run_main(regression)
+    assert (status, report["same_results"]) == (0, "not applicable")
     assert capsys.readouterr().out.count("not applicable") == 2
-    assert read_report(tmp_path / "report")["same_results"] == "not applicable"
 
 
-def test_another_projects_wheel_is_no_previous_release(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("ci.gates.command.require_installed", lambda wheel: None)
-    monkeypatch.setattr(regression, "compare", lambda *arguments: [])
-    core, plugin = make_wheel(tmp_path), make_wheel(tmp_path, "cu13", "0.1.0")
-    assert regression.main([f"--wheel={core.path}", f"--previous={plugin.path}"]) == 2
+def test_another_projects_wheel_is_no_previous_release(run_main, tmp_path, capsys):
+    assert run_main(regression, f"--previous={make_wheel(tmp_path, 'cu13').path}") == (2, False)
     assert "expected a wheel of prefillkit\n" in capsys.readouterr().err
 
 
