@@ -1,11 +1,10 @@
 """DeepSeek-V4's multi-token prediction (MTP) layer, which transformers leaves out."""
 
 import copy
-import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,12 +30,6 @@ from .checkpoint import mtp_weights
 from .layers import FusedLayer, SparseAttention
 from .masks import obstacle_to_sparse, sparse_masks
 
-if TYPE_CHECKING:
-    from typing_extensions import Self
-
-
-Weights = Files | Mapping[str, Tensor]
-
 
 class DraftOutput(NamedTuple):
     logits: Tensor  # [B, kept, vocabulary]
@@ -52,7 +45,7 @@ class Draft(nn.Module):
 
     target: Any
 
-    def __init__(self, model: Any, *, _weights: Weights | None = None) -> None:
+    def __init__(self, model: Any, *, _weights: Files | None = None) -> None:
         super().__init__()
         model = target_in(model)
         # Not a submodule: the target's weights are not the draft's to save, move or count.
@@ -68,10 +61,8 @@ class Draft(nn.Module):
             self.hc_head = DeepseekV4HyperHead(config)
             self.norm = DeepseekV4RMSNorm(width, eps)
         self._match_dtypes(model)
-        if isinstance(_weights, Files):
+        if _weights is not None:
             self._load(_weights)
-        elif _weights is not None:
-            self.to_empty(device=model.device).load_state_dict(_weights)
         else:
             self.to_empty(device=model.device)
             with torch.no_grad():
@@ -80,22 +71,6 @@ class Draft(nn.Module):
         # It runs the stock code unless the target is patched at the time.
         FusedLayer.install(self.layers[0])
         SparseAttention.install(self.layers[0].get_submodule("self_attn"))
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        name_or_folder: str | os.PathLike[str],
-        model: Any,
-        *,
-        revision: str | None = None,
-        token: str | bool | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
-    ) -> "Self":
-        """Load the `mtp.0.*` weights of a checkpoint in DeepSeek's layout, in the model's dtype.
-
-        Packed experts stay packed.
-        """
-        return cls(model, _weights=Files(name_or_folder, revision, token, cache_dir))
 
     @property
     def rotary_emb(self) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from ..plain_values import as_count, as_flag, check_token_ids
+from ..rope import rescaling_lengths
 from .answers import Answers
 from .draft import Draft, recorded_streams, target_in
 from .rollback import roll_back
@@ -205,11 +206,8 @@ class _Speculation:
 
 def _require_fixed_rope(model: Any, length: int) -> None:
     """These kinds rescale by a forward's last position, which drafts would move."""
-    for rope in model.config.rope_parameters.values():
-        kind, fixed = rope.get("rope_type", ""), model.config.max_position_embeddings
-        if kind == "longrope":
-            fixed = rope.get("original_max_position_embeddings", fixed)
-        if (kind == "longrope" or "dynamic" in kind) and length > fixed:
+    for kind, fixed in rescaling_lengths(model.model.rotary_emb):
+        if length > fixed:
             raise ValueError(
                 f"the model's {kind} rope changes past {fixed} tokens, and the prompt, "
                 f"max_new_tokens and the drafts come to {length}: use generate"

@@ -15,7 +15,7 @@ from prefillkit.distributed import plan_prefill
 from tests.distributed.cases import combinations
 from tests.distributed.deepseek import build_draft, stock
 from tests.distributed.world import mesh
-from tests.models.deepseek_v4.test_checkpoint import checkpoint_of
+from tests.models.deepseek_v4.packed import checkpoint_of
 
 EXAMPLES = Path(paged_cache.__file__).parent
 

@@ -20,7 +20,7 @@ from tests.distributed.deepseek import (
 )
 from tests.distributed.serving import assert_same, left_padding, tokens
 from tests.distributed.world import mesh
-from tests.models.deepseek_v4.test_checkpoint import checkpoint_of
+from tests.models.deepseek_v4.packed import checkpoint_of
 
 PROMPTS = [1], [2], [3], [4], [1, 9, 2], [45]
 

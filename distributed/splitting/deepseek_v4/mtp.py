@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache
 
+from ....models.checkpoints.files import Files
 from ....models.deepseek_v4 import speculative
-from ....models.deepseek_v4.draft import Draft, DraftOutput, Weights, target_in
+from ....models.deepseek_v4.draft import Draft, DraftOutput, target_in
 from ....models.linear.experts import is_packed
 from ....models.linear.packed import Format
 from ....models.patching.wrappers import inside_peft
@@ -43,7 +44,7 @@ class MtpDraft(Draft):
     and follows its mesh, even if the model is parallelized later.
     """
 
-    def __init__(self, model: Any, *, _weights: Weights | None = None) -> None:
+    def __init__(self, model: Any, *, _weights: Files | None = None) -> None:
         super().__init__(model, _weights=_weights)
         check_on_untested_release("speculative loop", self._compare_on_tiny_model)
         self._is_sharded = False
@@ -67,9 +68,7 @@ class MtpDraft(Draft):
         replica = parallelism.replica if parallelism and parallelism.loaded_together else None
         name = "the draft's from_pretrained"
         with replica.call(name, dict, interruptible=True) if replica else nullcontext():
-            return super().from_pretrained(
-                name_or_folder, model, revision=revision, token=token, cache_dir=cache_dir
-            )
+            return cls(model, _weights=Files(name_or_folder, revision, token, cache_dir))
 
     @wraps(Draft.forward)
     def forward(self, *args: Any, **kwargs: Any) -> DraftOutput:

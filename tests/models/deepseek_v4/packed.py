@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import save_file
 
 from tests.distributed.deepseek import build, build_draft
-from tests.models.deepseek_v4.test_checkpoint import checkpoint_of
 
 # Two TP ranks cut on the borders of blocks and four do not. The hidden size ends within a block.
 WIDTHS = {
@@ -21,6 +20,7 @@ WIDTHS = {
 }
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 IN_FP8 = re.compile(r"(attn\.(wq_a|wkv|wo_a|wo_b)|wq_b|shared_experts\.w.)\.weight")
+#: transformers' names, and DeepSeek-V4-Flash's in their place.
 RENAMED = {
     "model.": "",
     "embed_tokens": "embed",
@@ -62,35 +62,48 @@ def quantized(weight, kind, scale_dtype):
     return codes, scales
 
 
-def _experts(module, prefix, kind):
+def under_deepseeks_names(module):
+    """Views of its tensors, with each routed expert's matrices apart."""
     stored = {}
-    for i, (gate_up, down) in enumerate(zip(module.gate_up_proj, module.down_proj, strict=True)):
-        for matrix, weight in zip(("w1", "w3", "w2"), (*gate_up.chunk(2), down), strict=True):
-            is_wide = kind == "fp8" or (i, matrix) == (1, "w3")
-            pair = quantized(weight, kind, torch.float32 if is_wide else torch.float8_e8m0fnu)
-            name = f"{prefix}.ffn.experts.{i}.{matrix}"
-            stored[f"{name}.weight"], stored[f"{name}.scale"] = pair
+    for name, tensor in module.state_dict().items():
+        name, _, stack = name.partition(".experts.")
+        for ours, theirs in RENAMED.items():
+            name = name.replace(ours, theirs)
+        if not stack:
+            stored[name] = tensor
+            continue
+        matrices = ("w2",) if stack == "down_proj" else ("w1", "w3")
+        for number, expert in enumerate(tensor):
+            for matrix, weight in zip(matrices, expert.chunk(len(matrices)), strict=True):
+                stored[f"{name}.experts.{number}.{matrix}.weight"] = weight
     return stored
+
+
+def _of_draft(draft):
+    stored = under_deepseeks_names(draft)
+    return {f"mtp.0.{name.removeprefix('layers.0.')}": stored[name] for name in stored}
+
+
+def checkpoint_of(draft):
+    return {name: tensor.clone() for name, tensor in _of_draft(draft).items()}
 
 
 @functools.cache
 def packed(kind="fp4"):
     """The stock model, its draft, and their tensors under DeepSeek's names."""
-    model, stored = build(**WIDTHS), {}
+    model = build(**WIDTHS)
     draft = build_draft(model)
-    for name, tensor in model.state_dict().items():
+    stored = under_deepseeks_names(model) | _of_draft(draft)
+    for name, weight in list(stored.items()):
         if ".experts." in name:
+            is_wide = kind == "fp8" or ".experts.1.w3." in name
+            pair = quantized(weight, kind, torch.float32 if is_wide else torch.float8_e8m0fnu)
+        elif IN_FP8.search(name) and not name.startswith("mtp."):
+            pair = quantized(weight, "fp8", torch.float8_e8m0fnu)
+        else:
             continue
-        for ours, theirs in RENAMED.items():
-            name = name.replace(ours, theirs)
-        stored[name] = tensor
-        if IN_FP8.search(name):
-            pair = quantized(tensor, "fp8", torch.float8_e8m0fnu)
-            stored[name], stored[name.replace(".weight", ".scale")] = pair
-    for index, layer in enumerate(model.model.layers):
-        stored |= _experts(layer.mlp.experts, f"layers.{index}", kind)
-    experts = _experts(draft.layers[0].mlp.experts, "mtp.0", kind)
-    return model, draft, stored | checkpoint_of(draft) | experts
+        stored[name], stored[name.replace(".weight", ".scale")] = pair
+    return model, draft, stored
 
 
 def shard_of(name):

@@ -11,42 +11,7 @@ import tests.distributed.deepseek  # noqa: F401 (skips this file on an older tra
 from prefillkit.distributed import MtpDraft
 from tests.distributed.deepseek import build, build_draft, stock
 from tests.distributed.serving import assert_same, tokens
-
-# DeepSeek-V4-Flash's names under "mtp.0.", and where each belongs. Routed experts come below.
-NAMES = {
-    "attn.attn_sink": "layers.0.self_attn.sinks",
-    "attn.kv_norm.weight": "layers.0.self_attn.kv_norm.weight",
-    "attn.q_norm.weight": "layers.0.self_attn.q_a_norm.weight",
-    "attn.wkv.weight": "layers.0.self_attn.kv_proj.weight",
-    "attn.wo_a.weight": "layers.0.self_attn.o_a_proj.weight",
-    "attn.wo_b.weight": "layers.0.self_attn.o_b_proj.weight",
-    "attn.wq_a.weight": "layers.0.self_attn.q_a_proj.weight",
-    "attn.wq_b.weight": "layers.0.self_attn.q_b_proj.weight",
-    "attn_norm.weight": "layers.0.input_layernorm.weight",
-    "ffn.gate.bias": "layers.0.mlp.gate.e_score_correction_bias",
-    "ffn.gate.weight": "layers.0.mlp.gate.weight",
-    "ffn.shared_experts.w1.weight": "layers.0.mlp.shared_experts.gate_proj.weight",
-    "ffn.shared_experts.w2.weight": "layers.0.mlp.shared_experts.down_proj.weight",
-    "ffn.shared_experts.w3.weight": "layers.0.mlp.shared_experts.up_proj.weight",
-    "ffn_norm.weight": "layers.0.post_attention_layernorm.weight",
-    **{
-        f"{name}.weight": f"{name}.weight"
-        for name in ("e_proj", "h_proj", "enorm", "hnorm", "norm")
-    },
-    **{f"hc_attn_{part}": f"layers.0.attn_hc.{part}" for part in ("base", "fn", "scale")},
-    **{f"hc_ffn_{part}": f"layers.0.ffn_hc.{part}" for part in ("base", "fn", "scale")},
-    **{f"hc_head_{part}": f"hc_head.hc_{part}" for part in ("base", "fn", "scale")},
-}
-
-
-def checkpoint_of(draft):
-    state = draft.state_dict()
-    stored = {name: state[ours] for name, ours in NAMES.items()}
-    experts = draft.layers[0].mlp.experts
-    for i, (gate_up, down) in enumerate(zip(experts.gate_up_proj, experts.down_proj, strict=True)):
-        for matrix, weight in zip(("w1", "w3", "w2"), (*gate_up.chunk(2), down), strict=True):
-            stored[f"ffn.experts.{i}.{matrix}.weight"] = weight
-    return {f"mtp.0.{name}": tensor.clone() for name, tensor in stored.items()}
+from tests.models.deepseek_v4.packed import checkpoint_of
 
 
 def load(stored, folder, model=None):

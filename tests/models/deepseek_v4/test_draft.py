@@ -20,9 +20,3 @@ def test_is_a_stock_one_layer_model_on_the_mixed_streams():
     mixed = embedded[:, :, None] + norm(streams, draft.hnorm) @ draft.h_proj.weight.T
     twin.model.layers[0].register_forward_pre_hook(lambda *_: (mixed,))
     assert_same(draft(ids, streams).logits, twin(ids).logits)
-
-
-def test_takes_a_state_dict():
-    draft, inputs = build_draft(stock()), (tokens(1, 5), torch.randn(1, 5, 4, 48))
-    twin = type(draft)(stock(), _weights=draft.state_dict())
-    assert twin(*inputs).logits.equal(draft(*inputs).logits)

@@ -167,6 +167,8 @@ def test_arguments_override_the_config():
     arguments = {"do_sample": False, "no_repeat_ngram_size": 3, "eos_token_id": 5}
     ours, stock = both(fields, max_new_tokens=12, **arguments)
     assert ours == stock
+    endless = generate_speculative(*pair(**ENDS), IDS, attention_mask=MASK, eos_token_id=[])
+    assert endless.tolist() == both({})[1]
     with pytest.raises(TypeError, match="takes no argument streamer"):
         generate_speculative(*pair(), IDS, streamer=print)
     with pytest.raises(TypeError, match="max_new_tokens is required"):

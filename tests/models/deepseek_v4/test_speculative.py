@@ -43,17 +43,6 @@ def test_greedy_output_is_plain_greedy_output(count):
     assert len(output.accepted.unique()) > 1
 
 
-def test_the_end_and_padding_tokens_default_to_the_generation_configs():
-    model, inputs = build(**SMALL), prompts([5, 9, 2, 7])
-    model.generation_config.update(eos_token_id=[1], pad_token_id=2)
-    expected = model.generate(**inputs, max_new_tokens=40)
-    pair = model, build_draft(model)
-    assert speculate(pair, inputs, max_new_tokens=40).sequences.tolist() == expected.tolist()
-    endless = speculate(pair, inputs, max_new_tokens=40, eos_token_id=[]).sequences
-    assert endless.equal(stock(**SMALL).generate(**inputs, max_new_tokens=40))
-    assert endless.tolist() != expected.tolist()
-
-
 def test_each_draft_is_made_from_the_newest_streams():
     """Stale streams would only lower the acceptance rate, so no output shows them."""
     model, draft = one_process()
