@@ -19,7 +19,7 @@ from prefillkit.bench.timing import time_in_turns, warm_heap
 from prefillkit.models.deepseek_v4.experts import LoopedExperts
 from prefillkit.models.linear.experts import WholeExperts
 from prefillkit.models.linear.packed import BLOCKS, FP4, Format
-from prefillkit.ops.packed_linear.reference import unpack
+from prefillkit.ops.linear.reference import unpack
 
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 

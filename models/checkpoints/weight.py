@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ...ops.packed_linear import reference
+from ...ops.linear import reference
 from ..linear.packed import BLOCKS, FP4, FP8, Format, PackedLinear, Shape
 from .shards import Stored
 

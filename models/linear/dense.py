@@ -19,10 +19,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
+from ...ops import linear as kernels
 from ...ops.runtime.pytorch import gradients
 from ...ops.runtime.pytorch.registration import register
 from ...ops.runtime.torch_private import has_avx512, has_avx512_bf16, onednn_has, onednn_linear
-from ...ops.widening_linear import widening_linear
 from ..patching.classes import stock_class
 from ..patching.derivatives import is_plain_tensor, needs_other_derivatives
 from ..patching.stand_in import StandIn
@@ -179,7 +179,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None, multiply: _Multiply
     if x.dtype == torch.float32:
         return multiply(x, weight, bias).contiguous()
     if _is_read_in_place(weight) and x.shape[:-1].numel() <= _FEW_ROWS[1]:
-        return widening_linear(x.flatten(0, -2), weight, bias).view(*x.shape[:-1], -1)
+        return kernels.linear(x, weight, None, bias)
     output, bias = _allocate(x, weight), None if bias is None else bias.float()
     # In multiples of the matmul's own block of 32.
     size = min(max(_TILE_WEIGHTS // weight.shape[1] // 32, 1) * 32, _TILE_OUTPUTS)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ...ops.packed_linear import packed_linear, reference
+from ...ops.linear import linear, reference
 from ...ops.runtime.torch_private import hooks
 from ..patching.derivatives import needs_gradients
 
@@ -64,7 +64,7 @@ class PackedLinear(nn.Module):
             raise RuntimeError("packed weights have no backward pass: run under torch.no_grad()")
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        multiply = packed_linear if x.is_cpu else reference.packed_linear
+        multiply = linear if x.is_cpu else reference.linear
         codes, scales = self.codes.view(self.format.codes), self.scales.view(self.format.scales)
         if self.n_groups is None:
             output: Tensor = multiply(x.reshape(-1, x.shape[-1]), codes, scales)

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from ..models.linear.dense import fastest_linear, is_slow
-from ..ops.widening_linear import widening_linear
+from ..ops.linear import linear
 
 _DECODE_ROWS = 16
 
@@ -20,7 +20,7 @@ _DECODE_ROWS = 16
 def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # Straight to the kernel, even for one row: it has to keep up with packed weights.
     if x.ndim == 2 and len(x) <= _DECODE_ROWS and x.dtype == weight.dtype:
-        return widening_linear(x, weight, bias)
+        return linear(x, weight, None, bias)
     return fastest_linear(x, weight, bias)
 
 

@@ -1,0 +1,335 @@
+// The inner loops, for each format of weight. product.h describes the layouts.
+#include "formats.h"
+#include "product.h"
+#include "rounding.h"
+
+namespace pk::PK_ISA {
+namespace {
+
+// What the words of x exceed their values by, or -1 if they hold floats.
+template <class Words, class = void>
+constexpr int kOffsetOf = -1;
+template <class Words>
+constexpr int kOffsetOf<Words, decltype(void(Words::kOffset))> = Words::kOffset;
+
+template <class Words>
+PK_INLINE F32 add(F32 a, F32 b) {
+  return kOffsetOf<Words> < 0 ? a + b : F32(U32(a) + U32(b));
+}
+
+// In every lane.
+PK_INLINE F32 sum_of_integers(F32 v) {
+  PK_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+    const Pair parts = unzip({v, v});
+    v = F32(U32(parts.first) + U32(parts.second));
+  }
+  return v;
+}
+
+// A word of x whose values are all zero.
+template <class Words>
+PK_INLINE F32 zeros() {
+  return F32(U32{} + max(kOffsetOf<Words>, 0) * 0x01010101u);
+}
+
+template <class Format>
+float stage(float* words, Row x, int64_t inputs, float* spare) {
+  using Words = typename Format::Words;
+  if constexpr (kOffsetOf<Words> >= 0) {
+    auto* const codes = reinterpret_cast<typename Words::Code*>(words);
+    return round_row(codes, Words::kOffset, x, inputs, spare);
+  } else if constexpr (Words::kValues == 2) {
+    store(words + inputs / kPairLanes * kLanes, F32{});
+    copy_row({reinterpret_cast<char*>(words), x.dtype, 1}, x, inputs);
+  } else {
+    const int64_t padded = read_padded(words, x, inputs, Format::kStep);
+    for (float* at = words; Format::kEvenOdd && at < words + padded; at += kPairLanes) {
+      store_halves(at, load_even_odd(at));
+    }
+  }
+  return 1;
+}
+
+// One row of a weight. Positions count steps.
+template <class Format, class Scale>
+struct WeightRow {
+  using Words = typename Format::Words;
+  static constexpr int kStepBytes = Format::kStep * Format::kBits / 8;
+  static constexpr int kStepWords = Format::kStep / Words::kValues;
+  static constexpr int kScaleSteps = max(Format::kScaleColumns / Format::kStep, 1);
+
+  WeightRow() = default;
+  PK_INLINE WeightRow(const Matrix& m, int64_t row)
+      : data(m.data + row * m.pitch),
+        scales(reinterpret_cast<const Scale*>(m.scales +
+                                              row / max(Format::kScaleRows, 1) * m.scales_pitch)) {}
+
+  // The steps that need no padding. int8 is stored with its own.
+  static int64_t whole_steps(const Matrix& m) {
+    return kOffsetOf<Words> < 0 ? m.inputs / Format::kStep : ceil_div(m.inputs, Format::kStep);
+  }
+
+  template <class Body>
+  PK_INLINE void decode(uint64_t step, Body body) const {
+    decode_from(data + step * kStepBytes, step, body);
+  }
+
+  template <class Body>
+  PK_INLINE void decode_last(const Matrix& m, Body body) const {
+    const int64_t step = whole_steps(m);
+    char padded[kStepBytes] = {};
+    __builtin_memcpy(padded, data + step * kStepBytes,
+                     m.inputs % Format::kStep * Format::kBits / 8);
+    decode_from(padded, step, body);
+  }
+
+  template <class Body>
+  PK_INLINE void decode_from(const char* from, uint64_t step, Body body) const {
+    if constexpr (Format::kScaleRows == 0) {
+      Format::decode(from, 1, body);
+    } else if constexpr (sizeof(Scale) == 4 || (Format::kBits == 4 && Words::kValues == 2)) {
+      Format::decode(from, scales[step / kScaleSteps], body);
+    } else {
+      Format::decode(from, e8m0(scales[step / kScaleSteps]), body);
+    }
+  }
+
+  const char* data;
+  const Scale* scales;
+};
+
+// A few tokens.
+
+// These rows share each load of x, and these tokens each decoded weight.
+constexpr int kDotRows = 4, kDotTokens = kLanes == 16 ? 4 : 2;
+
+template <class Weights, int kCount>
+void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m, int64_t first,
+              int64_t last) {
+  using Words = typename Weights::Words;
+  constexpr bool kHasOffset = kOffsetOf<Words> > 0;
+  Weights rows[kDotRows];
+  PK_UNROLL for (int r = 0; r < kDotRows; ++r) rows[r] = Weights(m, min(first + r, last));
+  F32 totals[kDotRows][kCount] = {}, excess[kDotRows] = {};
+  const int64_t pitch = staged.pitch, whole = Weights::whole_steps(m);
+  const auto adder = [&](int r, int64_t step) PK_INLINE_LAMBDA {
+    return [&, r, step](int j, F32 w) PK_INLINE_LAMBDA {
+      PK_UNROLL for (int t = 0; t < kCount; ++t) {
+        const F32 words = load(x + t * pitch + step * Weights::kStepWords + j * kLanes);
+        totals[r][t] = Words::multiply_add(w, words, totals[r][t]);
+      }
+      if (kHasOffset) excess[r] = Words::multiply_add(w, zeros<Words>(), excess[r]);
+    };
+  };
+  constexpr int kLineSteps = max(kCacheLine / Weights::kStepBytes, 1);
+  const int64_t ahead = 2 * kDotRows * m.pitch;
+  for (int64_t step = 0; step < whole; ++step) {
+    if (step % kLineSteps == 0) {
+      PK_UNROLL for (int r = 0; r < kDotRows; ++r) {
+        prefetch(rows[r].data + ahead + step * Weights::kStepBytes, Weights::kStepBytes);
+      }
+    }
+    PK_UNROLL for (int r = 0; r < kDotRows; ++r) rows[r].decode(step, adder(r, step));
+  }
+  PK_UNROLL for (int r = 0; r < kDotRows; ++r) {
+    if (whole * Weights::kStepWords < staged.depth()) rows[r].decode_last(m, adder(r, whole));
+    PK_UNROLL for (int t = 0; t < kCount; ++t) {
+      sums[t * kOutputs + r] = kOffsetOf<Words> < 0
+                                   ? sum(totals[r][t])
+                                   : sum_of_integers(F32(U32(totals[r][t]) - U32(excess[r])))[0];
+    }
+  }
+}
+
+template <class Format, class Scale>
+void dots(float* sums, const Staged& x, const Matrix& m, Range outputs) {
+  using Weights = WeightRow<Format, Scale>;
+  for (int64_t n = outputs.begin; n < outputs.end; n += kDotRows) {
+    if (Format::kScaleRows == 1) {
+      prefetch(Weights(m, n + 2 * kDotRows).scales, kDotRows * m.inputs / 32 * sizeof(Scale));
+    }
+    int t = 0;
+    const auto take = [&](auto count) PK_INLINE_LAMBDA {
+      for (; t + count.value <= x.count; t += count.value) {
+        dot_rows<Weights, count.value>(sums + t * kOutputs + n - outputs.begin,
+                                       x.words + t * x.pitch, x, m, n, outputs.end - 1);
+      }
+    };
+    if constexpr (kDotTokens == 4) take(Rows<4>{});
+    take(Rows<2>{});
+    take(Rows<1>{});
+  }
+}
+
+// Many tokens.
+
+constexpr int kRows = kTileRows, kVectors = kLanes == 16 ? 3 : kTileVectors;
+// Something is fetched after each this many words.
+constexpr int kRun = 16;
+
+struct TileRows {
+  const float* words[kRows];
+  float starts[kRows];
+  int depth;
+  bool is_first;
+};
+
+// Each kDepth words are summed from zero, which keeps a long sum accurate.
+template <class Words, int kCount>
+__attribute__((noinline)) void add_tile(float* sums, const TileRows& rows, const float* x,
+                                        int64_t group_pitch, Lookahead& lookahead) {
+  Tile<kRows, kCount> tile;
+  tile.each([&](F32& sum, int r, int) PK_INLINE_LAMBDA {
+    sum = kOffsetOf<Words> > 0 ? broadcast_word(rows.starts + r) : F32{};
+  });
+  Lookahead ahead = lookahead;
+  const float* words[kRows];
+  PK_UNROLL for (int r = 0; r < kRows; ++r) words[r] = rows.words[r];
+  for (int64_t d = 0; d < rows.depth;) {
+    ahead.step();
+    _Pragma("GCC unroll 2") for (int i = 0; i < kRun; ++i, ++d, x += kLanes) {
+      F32 columns[kCount];
+      PK_UNROLL for (int v = 0; v < kCount; ++v) columns[v] = load(x + v * group_pitch);
+      PK_UNROLL for (int r = 0; r < kRows; ++r) {
+        const F32 word = Words::broadcast(words[r] + d);
+        PK_UNROLL for (int v = 0; v < kCount; ++v) {
+          tile.at[r][v] = Words::multiply_add(word, columns[v], tile.at[r][v]);
+        }
+      }
+    }
+  }
+  lookahead = ahead;
+  const bool is_first = rows.is_first;
+  tile.each([&](F32 sum, int r, int lane) PK_INLINE_LAMBDA {
+    float* const total = sums + lane * kOutputs + r * kLanes;
+    store(total, is_first ? sum : add<Words>(load(total), sum));
+  });
+}
+
+// The widest tiles that leave no single vector over, since that cannot fill the pipes.
+template <class Words>
+void add_tiles(float* sums, const TileRows& rows, const Staged& x, int64_t first_word,
+               Spans fetched) {
+  Lookahead ahead(fetched, ceil_div(x.groups(), kVectors) * rows.depth / kRun);
+  int g = 0;
+  const auto take = [&](auto count) PK_INLINE_LAMBDA {
+    add_tile<Words, count.value>(sums + g * kLanes * kOutputs, rows,
+                                 x.group(g) + first_word * kLanes, kLanes * x.pitch, ahead);
+    g += count.value;
+  };
+  if constexpr (kVectors > 2) {
+    while (x.groups() - g >= kVectors && x.groups() - g != kVectors + 1) take(Rows<kVectors>{});
+  }
+  while (x.groups() - g >= 2) take(Rows<2>{});
+  if (g < x.groups()) take(Rows<1>{});
+}
+
+// Each sum starts at minus what x's offset will add to it.
+template <class Words>
+PK_INLINE void cancel_offset(TileRows& rows) {
+  F32 excess[kRows] = {};
+  for (int d = 0; d < rows.depth; d += kLanes) {
+    PK_UNROLL for (int r = 0; r < kRows; ++r) {
+      excess[r] = Words::multiply_add(load(rows.words[r] + d), zeros<Words>(), excess[r]);
+    }
+  }
+  PK_UNROLL for (int r = 0; r < kRows; ++r) {
+    rows.starts[r] = F32(-U32(sum_of_integers(excess[r])))[0];
+  }
+}
+
+// The words of these steps: where they are, or else decoded into `spare`.
+template <class Format, class Weights>
+PK_INLINE const float* words_of(const Matrix& m, int64_t number, Range steps, float* spare) {
+  const Weights row(m, number);
+  const int64_t whole = min(steps.end, Weights::whole_steps(m));
+  if (Format::kInPlace && whole == steps.end) {
+    return reinterpret_cast<const float*>(row.data + steps.begin * Weights::kStepBytes);
+  }
+  float* to = spare;
+  const auto keep = [&](int j, F32 words) PK_INLINE_LAMBDA { store(to + j * kLanes, words); };
+  for (int64_t step = steps.begin; step < whole; ++step, to += Weights::kStepWords) {
+    row.decode(step, keep);
+  }
+  if (whole < steps.end) row.decode_last(m, keep);
+  return spare;
+}
+
+template <class Format, class Scale>
+void tiles(float* sums, const Staged& x, const Matrix& m, Range outputs, Spans later) {
+  using Weights = WeightRow<Format, Scale>;
+  using Words = typename Format::Words;
+  constexpr int kSteps = kDepth / Weights::kStepWords;
+  // An odd number of cache lines, so that the rows fall in different cache sets.
+  alignas(kCacheLine) float decoded[kRows][kDepth + 16];
+  const int64_t all = x.depth() / Weights::kStepWords;
+  const int64_t row_tiles = ceil_div(outputs.end - outputs.begin, kRows);
+  for (int64_t first = 0; first < all; first += kSteps) {
+    const Range steps = {first, min(first + kSteps, all)};
+    for (int64_t n = outputs.begin; n < outputs.end; n += kRows) {
+      TileRows rows;
+      rows.depth = (steps.end - first) * Weights::kStepWords, rows.is_first = first == 0;
+      for (int r = 0; r < kRows; ++r) {
+        rows.words[r] =
+            words_of<Format, Weights>(m, min(n + r, outputs.end - 1), steps, decoded[r]);
+      }
+      if constexpr (kOffsetOf<Words> > 0) cancel_offset<Words>(rows);
+
+      // The next tile's weights. After the last of all come the rows below.
+      Bytes fetched[2 * kRows + kTokens];
+      Bytes* end = fetched;
+      const bool is_last = n + kRows >= outputs.end, goes_on = steps.end < all;
+      const int64_t next_row = is_last && goes_on ? outputs.begin : n + kRows;
+      const int64_t next = is_last ? steps.end % all : first,
+                    count = min<int64_t>(kSteps, all - next);
+      for (int r = 0; r < kRows; ++r) {
+        const Weights row(m, next_row + r);
+        *end++ = lines_of(row.data + next * Weights::kStepBytes, count * Weights::kStepBytes);
+        if (Format::kScaleRows == 1) {
+          *end++ =
+              lines_of(reinterpret_cast<const char*>(row.scales + next), count * sizeof(Scale));
+        }
+      }
+      if (!goes_on) {
+        const int64_t tiles_left = row_tiles - (n - outputs.begin) / kRows;
+        for (int64_t i = (later.end - later.begin) / tiles_left; i > 0; --i)
+          *end++ = *later.begin++;
+      }
+      add_tiles<Words>(sums + (n - outputs.begin) * kLanes, rows, x, first * Weights::kStepWords,
+                       {fetched, end});
+    }
+  }
+}
+
+template <class Format, class Scale = float>
+constexpr Kernels kKernels = {kOffsetOf<typename Format::Words> >= 0,
+                              Format::kStep,
+                              Format::Words::kValues,
+                              stage<Format>,
+                              dots<Format, Scale>,
+                              tiles<Format, Scale>};
+
+}  // namespace
+
+const Kernels& kernels_for(int64_t format, [[maybe_unused]] const pk_tensor& x,
+                           const pk_tensor& weight, const pk_tensor& scale) {
+  const bool has_e8m0 = scale.dtype == PK_UINT8;
+#ifdef PK_HAS_BF16_DOT
+  if (x.dtype == PK_BFLOAT16) {
+    if (weight.dtype == PK_BFLOAT16) return kKernels<AsStored<Bf16Words>>;
+    if (has_e8m0 && format == PK_WEIGHT_FP8) return kKernels<Fp8AsBf16, uint8_t>;
+    if (has_e8m0) return kKernels<Fp4AsBf16, uint8_t>;
+  }
+#endif
+#ifdef PK_HAS_INT8_DOT
+  if (format == PK_WEIGHT_INT8 && Int8Words::runs()) return kKernels<AsStored<Int8Words>>;
+#endif
+  if (format == PK_WEIGHT_INT8) return kKernels<WidenedInt8>;
+  if (format == PK_WEIGHT_FP8) return has_e8m0 ? kKernels<Fp8, uint8_t> : kKernels<Fp8>;
+  if (format == PK_WEIGHT_FP4) return has_e8m0 ? kKernels<Fp4, uint8_t> : kKernels<Fp4>;
+  if (weight.dtype == PK_BFLOAT16) return kKernels<Widened<Bf16, true>>;
+  if (weight.dtype == PK_FLOAT16) return kKernels<Widened<F16, false>>;
+  return kKernels<AsStored<Fp32Words>>;
+}
+
+}  // namespace pk::PK_ISA

@@ -1,0 +1,70 @@
+"""Accuracy cases for the experts, which must give the very bits of their layers called in turn."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..runtime.gating.case import BF16, DTYPE_NAMES, Case, Trial, require_same
+from . import gated_linear, linear, listed_experts, routed_experts
+from .cases import ROUTES
+from .samples import random_weight
+
+
+@dataclass(frozen=True)
+class Experts:
+    format: str
+    dtype: torch.dtype
+    tokens: int = 90
+    hidden: int = 134
+    width: int = 70
+    experts: int = 9
+    chosen: int = 3
+
+    def named(self, name: str, *, large: bool = False) -> Case:
+        name = f"experts/{self.format}-on-{DTYPE_NAMES[self.dtype]}/{name}"
+        return Case(name, "routed_experts", self.hidden * self.width, self.build, large)
+
+    def build(self) -> Trial:
+        x, shares = torch.randn(self.tokens, self.hidden), torch.rand(self.tokens, self.chosen)
+        x, shares = x.to(self.dtype), shares.to(self.dtype)
+        # Some experts get many tokens and some few. A choice may repeat, or be no expert.
+        choices = (torch.rand(shares.shape) ** 4 * (self.experts + 1)).long()
+        choices[1::7, -1:] = -1
+        shapes = (self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)
+        stacks = [random_weight(self.format, self.experts, *shape) for shape in shapes]
+        weights: Any = [weight for weight, _ in stacks]
+        scales: Any = [scale for _, scale in stacks]
+        layers: Any = [
+            (weight[n].clone(), None if scale is None else scale[n].clone())
+            for n in range(self.experts)
+            for weight, scale in stacks
+        ]
+
+        def trial(device: torch.device) -> float:
+            expected = torch.zeros(x.shape)
+            for n in range(self.experts):
+                tokens, places = torch.where(choices == n)
+                gate, up, down = layers[3 * n : 3 * n + 3]
+                output = linear(gated_linear(x[tokens], *gate, *up, 2.5), *down)
+                expected.index_add_(0, tokens, output.float() * shares[tokens, places, None])
+            stacked = routed_experts(x, choices, shares, *weights, *scales, limit=2.5)
+            require_same("stacked", stacked, expected)
+            listed = listed_experts(x, choices.int(), shares, *zip(*layers, strict=True), limit=2.5)
+            require_same("listed", listed, expected)
+            return 0
+
+        return trial
+
+
+def cases() -> Iterator[Case]:
+    for route in ROUTES:
+        yield Experts(*route).named("prefill")
+        yield Experts(*route, tokens=1).named("decode")
+    usual = Experts("bf16", BF16)
+    for size in ("tokens", "hidden", "width", "chosen"):
+        yield replace(usual, **{size: 0}).named(f"no-{size}")  # type: ignore[arg-type]
+    yield replace(usual, tokens=500, hidden=4100, width=8).named("several-rounds")
+    yield replace(usual, tokens=20, hidden=40, width=410).named("wide")
+    yield Experts("bf16", BF16, 1024, 2048, 512, 32, 8).named("large/35B", large=True)
