@@ -4,6 +4,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
+from . import _run as _run  # Before torch.
 from . import ops
 from ._patch import patch, unpatch
 from ._quantize import quantize

@@ -9,6 +9,7 @@ import torch
 
 import prefillkit
 
+from ._run import run
 from .bench.command import bench
 from .bench.flags import Parser, count_up_to
 from .doctor import doctor
@@ -41,11 +42,24 @@ def _parser() -> Parser:
     )
     timing.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
     timing.add_argument("--plot", type=Path, metavar="FILE", help="draw them to a PNG, SVG or PDF")
+    commands.add_parser(
+        "run",
+        help="run a program, and patch each model that it loads",
+        usage="%(prog)s (SCRIPT | COMMAND | -m MODULE) [ARGUMENT ...]",
+        description="Run a program, and patch each model that it loads with from_pretrained.",
+    )
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
+    argv = list(sys.argv[1:] if argv is None else argv)
+    # The program's arguments must not reach argparse, which would take some for its own.
+    if argv[:1] == ["run"] and argv[1:2] not in (["-h"], ["--help"]):
+        try:
+            run(argv[1:])
+        except (ValueError, OSError) as error:
+            parser.error(str(error))
     options = parser.parse_args(argv)
     if options.command == "doctor":
         if options.ranks and options.model is None:
