@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import prefillkit
 from ci import variants
@@ -57,6 +58,15 @@ def test_a_pickled_patched_model_runs_fused_and_unpatches(release, site_of, tmp_
         logits, kernels = run(prefillkit.unpatch(model), prompt)
         torch.testing.assert_close(logits, expected, **close)
         assert not kernels and not any("forward" in vars(module) for module in model.modules())
+
+
+def test_an_int8_model_opens_and_gives_the_logits_that_it_did():
+    """Qwen3.5-MoE on random weights. Another chip may round an activation the other way."""
+    folder = HERE / "stored/int8-v1"
+    stored = json.loads((folder / "logits.json").read_text())
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    logits, expected = run(model, torch.tensor(stored["ids"]))[0], torch.tensor(stored["logits"])
+    assert not any(report.values()) and (logits - expected).norm() < 0.02 * expected.norm()
 
 
 @each_release
