@@ -43,6 +43,8 @@ jobs:
           - session: tests
             arguments: tests/ops --huge
           - session: bench
+          - session: bench
+            arguments: model --tokens 2048
           - session: vllm
           - session: release
           - session: aarch64_wheel

@@ -4,6 +4,7 @@ import ctypes
 import os
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from .checks import Absent
 
-#: The variable that names libggml-cpu.so.
-LIBRARY_VARIABLE = "PREFILLKIT_BENCH_GGML"
+#: It names the folder in which the session `bench` has built llama.cpp.
+_HOME_VARIABLE = "PREFILLKIT_BENCH_LLAMA_CPP"
 _TYPES = {torch.float32: 0, torch.float16: 1}
 #: For the nodes' descriptions. Their data is torch's.
 _ARENA_BYTES = 1 << 20
@@ -40,11 +41,15 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
+def llama_cpp_home() -> Path:
+    if not (path := os.environ.get(_HOME_VARIABLE)):
+        raise Absent(f"{_HOME_VARIABLE} does not name a build of llama.cpp")
+    return Path(path)
+
+
 @cache
 def _library() -> ctypes.CDLL:
-    if not (path := os.environ.get(LIBRARY_VARIABLE)):
-        raise Absent(f"{LIBRARY_VARIABLE} does not name ggml's CPU library")
-    library = ctypes.CDLL(path)
+    library = ctypes.CDLL(str(llama_cpp_home() / "native" / "libggml-cpu.so"))
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments

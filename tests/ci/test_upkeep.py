@@ -50,7 +50,7 @@ def test_every_job_has_a_timeout(path):
 def test_every_session_runs_somewhere():
     """A check that nothing runs would rot unseen."""
     # They need an NPU or a person, or a workflow runs their parts.
-    by_hand = {"ascend_npu", "lock", "vllm_bench", "cann"}
+    by_hand = {"ascend_npu", "lock", "cann"}
     runpy.run_path(str(ROOT / "noxfile.py"))
     text = "".join(path.read_text() for path in ROOT.glob(".github/workflows/*"))
     called = re.findall(r"^[^#\n]*(?:nox -s|session:) (\w+)", text, re.M)

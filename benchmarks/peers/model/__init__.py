@@ -1,0 +1,1 @@
+"""A whole model in each engine, timed in turns."""
