@@ -42,7 +42,7 @@ def capture_graph(call: Call) -> Call:
     return replay
 
 
-def _draw(spec: Spec) -> dict[str, Any]:
+def arguments_of(spec: Spec) -> dict[str, Any]:
     if isinstance(spec, Conv):
         x, weight, options = spec.draw()
         return {"x": x, "weight": weight, **options}
@@ -57,7 +57,7 @@ def _draw(spec: Spec) -> dict[str, Any]:
     return {**tokens, "states": states, **options}
 
 
-def _results(spec: Spec, arguments: dict[str, Any]) -> Sequence[Tensor]:
+def results_of(spec: Spec, arguments: dict[str, Any]) -> Sequence[Tensor]:
     """The outputs, and the pool."""
     if isinstance(spec, Conv):
         return [*ops.causal_conv1d_qkv(**arguments), arguments["conv_states"]]
@@ -74,7 +74,7 @@ def _results(spec: Spec, arguments: dict[str, Any]) -> Sequence[Tensor]:
 
 
 def _build(captured: Spec, replayed: Spec, capture: Capture, earlier_calls: int) -> Trial:
-    drawn = _draw(captured), _draw(replayed)
+    drawn = arguments_of(captured), arguments_of(replayed)
 
     def trial(device: torch.device) -> float:
         static, fresh = (
@@ -82,12 +82,12 @@ def _build(captured: Spec, replayed: Spec, capture: Capture, earlier_calls: int)
             for arguments in drawn
         )
         for _ in range(earlier_calls):
-            _results(captured, static)
-        replay = capture(partial(_results, captured, static))
+            results_of(captured, static)
+        replay = capture(partial(results_of, captured, static))
         for name, value in fresh.items():
             if torch.is_tensor(value):
                 static[name].copy_(value)
-        for actual, expected in zip(replay(), _results(replayed, fresh), strict=True):
+        for actual, expected in zip(replay(), results_of(replayed, fresh), strict=True):
             require_same("a replayed result", actual, expected.cpu())
         return 0.0
 

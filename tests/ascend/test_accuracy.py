@@ -14,7 +14,6 @@ from prefillkit.ops.conv1d_qkv.cases import Conv
 from prefillkit.ops.gated_delta.cases import Delta
 from prefillkit.ops.gated_norm.cases import Norm
 
-CPU = torch.device("cpu")
 #: One core, an odd few, and the two sizes that A2 and A3 come in.
 BLOCK_COUNTS = (1, 3, 20, 24)
 AFFORDABLE = [case for case in all_cases() if not case.large]
@@ -59,7 +58,7 @@ def run_on_both_routes(case, blocks, vectors_per_block=2):
     for route in ("simulator", "model"):
         npu = EmulatedNpu(route, blocks)
         npu.vectors_per_block = vectors_per_block
-        result = judge(case, trial, Target(route, npu, CPU, "emulated"))
+        result = judge(case, trial, Target.emulated(route, npu))
         assert result.status == "passed", f"{route} with {blocks} blocks: {result.detail}"
         outputs.append(npu.output)
     # The routes add a row's elements in different orders, which now and then flips a rounding.
@@ -68,13 +67,11 @@ def run_on_both_routes(case, blocks, vectors_per_block=2):
     assert (simulated - modelled).norm() <= torch.finfo(outputs[0].dtype).eps / 2 * simulated.norm()
 
 
-def shared_cases():
-    for case in AFFORDABLE:
-        if case.is_for("ascend"):
-            yield pytest.param(case, id=case.name, marks=[pytest.mark.nightly] * is_slow(case))
+def shared(case):
+    return pytest.param(case, id=case.name, marks=[pytest.mark.nightly] * is_slow(case))
 
 
-@pytest.mark.parametrize("case", list(shared_cases()))
+@pytest.mark.parametrize("case", [shared(case) for case in AFFORDABLE if case.is_for("ascend")])
 def test_shared_case(case):
     run_on_both_routes(case, BLOCK_COUNTS[zlib.crc32(case.name.encode()) % len(BLOCK_COUNTS)])
 
@@ -104,7 +101,7 @@ def test_what_is_not_declared_is_refused_before_any_launch():
     for case in {(c.operator, *c.call.values()): c for c in others if c.cost}.values():
         npu = EmulatedNpu("model")
         before = npu.launches
-        result = judge(case, case.prepare(), Target("model", npu, CPU))
+        result = judge(case, case.prepare(), Target.emulated("model", npu))
         assert (result.status, npu.launches) == ("refused", before)
         reasons = "expected (bfloat16 or|128|at most)|no (FP8|ascend kernel|read_indices)"
         assert re.search(reasons, result.detail)

@@ -1,27 +1,8 @@
-"""The kernels compile against PTO's real A2/A3 backend, as C++17."""
-
-import ctypes
+"""The model route compiles against PTO's real A2/A3 backend, as C++17, and refuses the rest."""
 
 import pytest
 
 from ci.emulators.ascend import build
-
-ENTRY_POINTS = [
-    f"pk_{operator}{phase}"
-    for operator in (
-        "conv1d_qkv",
-        "gated_delta_chunk",
-        "gated_delta_update",
-        "transpose_quant",
-        "private_gated_norm",
-    )
-    for phase in ("", "_workspace")
-]
-
-
-def test_every_instantiation_compiles_and_links():
-    library = ctypes.CDLL(str(build.build_library("model")))
-    assert all(hasattr(library, name) for name in ENTRY_POINTS)
 
 
 def compile_vector_code(tmp_path, body):

@@ -194,7 +194,7 @@ def faulty_npu(tmp_path_factory):
 
 
 def verdict(case, npu):
-    return judge(case, case.prepare(), Target(npu.route, npu, torch.device("cpu")))
+    return judge(case, case.prepare(), Target.emulated(npu.route, npu))
 
 
 @pytest.mark.parametrize("route", ["simulator", "model"])

@@ -16,107 +16,99 @@ from prefillkit.ops.gated_norm import gated_norm
 from prefillkit.ops.gated_norm.cases import Norm
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
-CPU = torch.device("cpu")
 FLOATS = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 LAYOUTS = st.sampled_from(["dense", "transposed", "unaligned"])
-seeded = settings(derandomize=True, deadline=None, database=None)
 
 
 def lengths(longest):
     return st.lists(st.integers(0, longest), min_size=1, max_size=5).map(tuple)
 
 
-def share_of_tolerance(spec, blocks):
+CONVOLUTIONS = st.builds(
+    Conv,
+    lengths=lengths(6) | lengths(70),
+    key_heads=st.integers(0, 16),
+    value_heads=st.integers(1, 30),
+    width=st.integers(2, 4),
+    weight_dtype=FLOATS,
+    bias=st.booleans(),
+    unused_rows=st.integers(0, 9),
+    pool_dtype=FLOATS,
+    pool_layout=LAYOUTS,
+    columns=st.integers(3, 18),
+    history=st.sampled_from(["first", "last"]),
+)
+SCANS = st.builds(
+    Delta,
+    lengths=lengths(140),
+    heads=st.integers(1, 5),
+    beta_dtype=FLOATS,
+    l2norm=st.booleans(),
+    unused_rows=st.integers(0, 40),
+    states=st.sampled_from(["initial", "pool"]),
+    state_dtype=FLOATS,
+    state_layout=LAYOUTS,
+    v_first=st.booleans(),
+)
+RELAYS = st.builds(
+    Delta,
+    lengths=st.tuples(st.integers(193, 900), st.integers(1, 70) | st.integers(193, 450)),
+    heads=st.integers(1, 3),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16]),
+    raw=st.sampled_from([(), RAW_GATES]),
+    l2norm=st.booleans(),
+    states=st.sampled_from(["none", "initial", "pool"]),
+    state_dtype=FLOATS,
+    state_layout=LAYOUTS,
+    v_first=st.booleans(),
+)
+NORMS = st.builds(
+    Norm,
+    shape=st.tuples(st.integers(1, 70), st.integers(1, 300) | st.just(128))
+    | st.tuples(st.integers(1, 3), st.integers(2000, 7168)),
+    normalises=st.booleans(),
+    gates=st.booleans(),
+    weight_dtype=FLOATS,
+    layout=st.sampled_from(["dense", "sliced", "unaligned", "broadcast"]),
+)
+
+
+def assert_passes(spec, blocks):
     trial = spec.named("random").prepare()
     with route_cpu_tensors(EmulatedNpu("model", blocks), as_device=True):
-        return trial(CPU)
+        assert trial(torch.device("cpu")) <= 1
 
 
-@settings(seeded, max_examples=150)
-@given(
-    st.builds(
-        Conv,
-        lengths=lengths(6) | lengths(70),
-        key_heads=st.integers(0, 16),
-        value_heads=st.integers(1, 30),
-        width=st.integers(2, 4),
-        weight_dtype=FLOATS,
-        bias=st.booleans(),
-        unused_rows=st.integers(0, 9),
-        pool_dtype=FLOATS,
-        pool_layout=LAYOUTS,
-        columns=st.integers(3, 18),
-        history=st.sampled_from(["first", "last"]),
-    ),
-    st.integers(1, 24),
-)
+@settings(max_examples=150)
+@given(CONVOLUTIONS, st.integers(1, 24))
 def test_any_split_of_a_convolution(spec, blocks):
-    assert share_of_tolerance(spec, blocks) <= 1
+    assert_passes(spec, blocks)
 
 
-@settings(seeded, max_examples=20)
-@given(
-    st.builds(
-        Delta,
-        lengths=lengths(140),
-        heads=st.integers(1, 5),
-        beta_dtype=FLOATS,
-        l2norm=st.booleans(),
-        unused_rows=st.integers(0, 40),
-        states=st.sampled_from(["initial", "pool"]),
-        state_dtype=FLOATS,
-        state_layout=LAYOUTS,
-        v_first=st.booleans(),
-    ),
-    st.integers(1, 7),
-)
+@settings(max_examples=20)
+@given(SCANS, st.integers(1, 7))
 def test_any_split_of_the_scans(spec, blocks):
-    assert share_of_tolerance(spec, blocks) <= 1
+    assert_passes(spec, blocks)
 
 
 def test_relays_beside_whole_scans_in_a_pool():
     """Two relays, a short scan, an empty one, padding, and rows that no sequence has."""
     lengths, slots = (330, 70, 0, 270, 260), (2, 0, 3, 1, -1)
     spec = Delta(lengths, heads=1, states="pool", slots=slots, unused_rows=9, raw=RAW_GATES)
-    assert share_of_tolerance(spec, 5) <= 1
+    assert_passes(spec, 5)
 
 
 @pytest.mark.nightly
-@settings(seeded, max_examples=40)
-@given(
-    st.builds(
-        Delta,
-        lengths=st.tuples(st.integers(193, 900), st.integers(1, 70) | st.integers(193, 450)),
-        heads=st.integers(1, 3),
-        dtype=st.sampled_from([torch.bfloat16, torch.float16]),
-        raw=st.sampled_from([(), RAW_GATES]),
-        l2norm=st.booleans(),
-        states=st.sampled_from(["none", "initial", "pool"]),
-        state_dtype=FLOATS,
-        state_layout=LAYOUTS,
-        v_first=st.booleans(),
-    ),
-    st.integers(2, 7) | st.sampled_from([20, 24]),
-)
+@settings(max_examples=40)
+@given(RELAYS, st.integers(2, 7) | st.sampled_from([20, 24]))
 def test_any_relay(spec, blocks):
-    assert share_of_tolerance(spec, blocks) <= 1
+    assert_passes(spec, blocks)
 
 
-@settings(seeded, max_examples=40)
-@given(
-    st.builds(
-        Norm,
-        shape=st.tuples(st.integers(1, 70), st.integers(1, 300) | st.just(128))
-        | st.tuples(st.integers(1, 3), st.integers(2000, 7168)),
-        normalises=st.booleans(),
-        gates=st.booleans(),
-        weight_dtype=FLOATS,
-        layout=st.sampled_from(["dense", "sliced", "unaligned", "broadcast"]),
-    ),
-    st.integers(1, 24),
-)
+@settings(max_examples=40)
+@given(NORMS, st.integers(1, 24))
 def test_any_split_of_a_norm(spec, blocks):
-    assert share_of_tolerance(spec, blocks) <= 1
+    assert_passes(spec, blocks)
 
 
 def test_a_row_too_wide_for_ub_is_refused():
@@ -200,7 +192,7 @@ def any_indices(count):
     return st.lists(values, min_size=count, max_size=count).map(torch.tensor)
 
 
-@settings(seeded, max_examples=30)
+@settings(max_examples=30)
 @given(any_indices(4), any_indices(6), any_indices(3))
 def test_kernels_stay_in_bounds_whatever_the_indices_hold(cu_seqlens, slots, accepted):
     npu = EmulatedNpu("model")

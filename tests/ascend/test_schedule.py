@@ -113,7 +113,7 @@ def run_to_the_end(legs):
             queues[leg.block].popleft()
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=100)
+@settings(max_examples=100)
 @given(
     lengths=st.lists(st.integers(0, 400) | st.integers(0, 4000), min_size=1, max_size=6)
     | st.lists(st.integers(900, 1100), min_size=30, max_size=50),

@@ -61,7 +61,7 @@ def qwen(model, tp):
     return 2 * key_heads // tp * 128, value_heads // tp * 128
 
 
-@settings(derandomize=True, deadline=None, database=None, max_examples=400)
+@settings(max_examples=400)
 @given(
     rows=st.integers(1, 100) | st.integers(1, 2**33),
     key_heads=st.integers(0, 64),
@@ -76,7 +76,7 @@ def test_any_shape_is_covered_once(rows, key_heads, v_channels, cores, head_dim,
 
 @pytest.mark.parametrize("tp", TP_SIZES)
 @pytest.mark.parametrize("model", QWEN_HEADS)
-@settings(derandomize=True, deadline=None, database=None, max_examples=25)
+@settings(max_examples=25)
 @given(rows=st.integers(512, 262145), cores=st.sampled_from([40, 48]))
 def test_every_model_is_balanced(model, tp, rows, cores):
     qk_channels, v_channels = qwen(model, tp)

@@ -1,12 +1,13 @@
-import torch
+import re
 
+from ci.emulators.cuda import H100, EmulatedGpu, Mode
 from ci.gates.accuracy import judge
 from ci.gates.cuda.machine_code import kernel_name
 from ci.gates.targets import Target
 
 
 def target_of(gpu):
-    return Target("emulator", gpu, torch.device("cpu"), "emulated")
+    return Target.emulated("emulator", gpu)
 
 
 def outcome(spec, gpu):
@@ -14,13 +15,21 @@ def outcome(spec, gpu):
     return judge(case, case.prepare(), target_of(gpu))
 
 
+def assert_passes(spec, gpu):
+    result = outcome(spec, gpu)
+    assert result.status == "passed", result.detail
+
+
 def kernels_run(gpu):
     return [kernel_name(launch.kernel) for launch in gpu.launches]
 
 
-def with_fault(ptx, kernel, plant):
-    """`ptx`, with `plant` applied to the text of every kernel of this name."""
-    head, *entries = ptx.split(".entry ")
-    changed = [plant(e) if kernel_name(e.split("(")[0]) == kernel else e for e in entries]
+def faulty(build, kernel, pattern, replacement, mode=Mode.CHECK_RACES):
+    """An H100, with this substitution in the PTX of every kernel of this name."""
+    head, *entries = build.ptx(90).split(".entry ")
+    changed = [
+        re.sub(pattern, replacement, entry) if kernel_name(entry.split("(")[0]) == kernel else entry
+        for entry in entries
+    ]
     assert changed != entries, "the fault was not planted"
-    return ".entry ".join([head, *changed])
+    return EmulatedGpu(build, H100, mode, ".entry ".join([head, *changed]))

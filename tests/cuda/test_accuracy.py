@@ -10,7 +10,7 @@ from ci.gates.accuracy import judge
 from ci.gates.cases import all_cases
 from ci.gates.cuda.cases import ATTENTION, NORMS, SPLIT, cuda_cases
 from ci.gates.cuda.machine_code import kernel_name
-from tests.cuda.support import kernels_run, outcome, target_of
+from tests.cuda.support import assert_passes, kernels_run, target_of
 
 QUICK = [case for case in all_cases() if not case.large]
 CASES = [case for case in QUICK if case.is_for("cuda")] + cuda_cases()
@@ -64,6 +64,5 @@ def test_each_ptx_target_has_its_own_fp8_conversion(build):
 @pytest.mark.parametrize("name", SPLIT)
 def test_few_heads_are_split_on_the_chip_with_the_least_shared_memory(build, name):
     gpu = EmulatedGpu(build, L4)
-    result = outcome(SPLIT[name], gpu)
-    assert result.status == "passed", result.detail
+    assert_passes(SPLIT[name], gpu)
     assert kernels_run(gpu) == ["prepare", "summarise", "link", "scan"]

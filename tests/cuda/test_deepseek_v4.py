@@ -67,12 +67,11 @@ def test_a_missing_plugin_runs_plain_torch(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     monkeypatch.setattr(plugins, "installed_plugins", list)
     monkeypatch.setattr(selection, "load_backend", lambda _: cuda.load_cuda())
-    with route_cpu_tensors(None), pytest.warns(UserWarning, match=r"prefillkit\[cu12\]"):
+    with route_cpu_tensors(None), pytest.warns(UserWarning, match=r'install "\w+\[cu12'):
         assert not takes()
 
 
 def test_other_devices_do_not_ask_the_plugin():
     assert attention_limits.has_attention_kernel(None, torch.empty(1, 12))
-    assert not attention_limits.has_attention_kernel(
-        None, torch.empty(1, 512, dtype=BF16, device="meta")
-    )
+    elsewhere = torch.empty(1, 512, dtype=BF16, device="meta")
+    assert not attention_limits.has_attention_kernel(None, elsewhere)

@@ -13,10 +13,15 @@ from triton.compiler import ASTSource
 from ci.emulators.cuda import H100, EmulatedGpu, Mode
 from prefillkit.ops.conv1d_qkv.cases import Conv
 from prefillkit.ops.gated_delta.cases import Delta
+from prefillkit.ops.gated_norm.cases import Norm
+from prefillkit.ops.sparse_attention.cases import Attention
 from prefillkit.ops.transpose_quant.cases import Quant
-from tests.cuda.support import outcome, with_fault
+from tests.cuda.support import faulty, outcome
 
 SPLIT = Delta((800,), heads=1, value_size=16)
+WHOLE = Attention(3, 5, 24, hides=True)
+PARTS = replace(WHOLE, chosen=250)
+WRONG = "times the tolerance"
 #: The kernel, a pattern and its replacement, what to run, and what the emulator must say.
 FAULTS = {
     "missing-barrier": ("scan", r"bar\.sync\s+0;", "", Delta(), "race"),
@@ -30,16 +35,28 @@ FAULTS = {
     "misaligned-matrix": ("scan", r"(ldmatrix.*)\]", r"\1+2]", Delta(), "misaligned"),
     "too-many-threads": ("scan", r"\.maxntid 128", ".maxntid 64", Delta(), "over the limit"),
     "large-parameters": ("scan", r"(param_0)\[\d+", r"\1[40000", Delta(), "over the limit"),
+    "norm-barrier": ("norm_wide", r"bar\.sync\s+0;", "", Norm((2, 2048)), "race|uninitialised"),
+    "no-root": ("norm_narrow", r"rsqrt\.approx\.f32", "rcp.rn.f32", Norm((2, 128)), WRONG),
+    "hidden-rows-read": ("attend16", r"(cp\.async\.cg.*16), \S+;", r"\1, 16;", WHOLE, "bounds|NaN"),
+    "hidden-rows-weighed": ("attend16", "0fFF800000", "0f00000000", WHOLE, WRONG),
+    "rows-unawaited": ("attend16", "wait_group 0", "wait_group 1", WHOLE, "not been waited for"),
+    "parts-not-faded": ("merge", r"(ex2\S+ \S+) \S+;", r"\1 0f00000000;", PARTS, WRONG),
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_the_shipped_ptx_is_caught(build, fault):
     kernel, pattern, replacement, spec, message = FAULTS[fault]
-    ptx = with_fault(build.ptx(90), kernel, lambda text: re.sub(pattern, replacement, text))
-    result = outcome(spec, EmulatedGpu(build, H100, ptx=ptx))
+    result = outcome(spec, faulty(build, kernel, pattern, replacement))
     assert result.status == "failed"
     assert re.search(message, result.detail), result.detail
+
+
+@pytest.mark.parametrize("kept", range(8))
+def test_attention_needs_each_of_its_barriers(build, kept):
+    barrier = r"bar\.\S*sync[^;]*;"
+    gpu = faulty(build, "attend16", rf"(?s)\A((?:.*?{barrier}){{{kept}}}.*?){barrier}", r"\1")
+    assert re.search("race|has not been waited for|uninitialised", outcome(WHOLE, gpu).detail)
 
 
 def test_more_shared_memory_than_the_chip_has_is_refused(build):

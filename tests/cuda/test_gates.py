@@ -18,7 +18,7 @@ from prefillkit.ops.gated_norm.workloads import Norm
 from prefillkit.ops.runtime.gating.case import FP32
 from prefillkit.ops.transpose_quant.cases import E8M0, Quant
 from prefillkit.ops.transpose_quant.workloads import Quantisation
-from tests.cuda.support import with_fault
+from tests.cuda.support import faulty
 
 CPU = torch.device("cpu")
 SCAN_SHAPE = (128, 75 << 10)
@@ -45,22 +45,24 @@ def test_faults_in_machine_code_fail(build):
     assert "0 instructions match STG" in problems(without(r"STG.*128"))
 
 
-def traffic_problems(build, workload, budget, kernel, pattern, replacement):
-    ptx = with_fault(build.ptx(90), kernel, lambda text: re.sub(pattern, replacement, text))
-    found = measure_traffic(workload, EmulatedGpu(build, H100, Mode.COUNT_TRAFFIC, ptx))
-    return " ".join(found.problems(BUDGETS[budget]))
+TWICE = r"@p ld\.global[^;]*;", r"\g<0>\g<0>"
+TOO_MUCH = "L2 traffic is 1.66"
+#: An extra load of one column of the shared tile, beside each barrier of the warp.
+COLUMN = "{ .reg .b32 t; mov.u32 t, %tid.x; shl.b32 t, t, 7; ld.shared.u32 t, [t]; }"
+CONFLICT = r"bar\.warp\.sync", COLUMN + r"\g<0>"
 
 
-def test_reading_twice_fails(build):
-    workload, twice = Quantisation([128], 256, CPU), (r"@p ld\.global[^;]*;", r"\g<0>\g<0>")
-    problems = traffic_problems(build, workload, "quant/200-experts", "quantise", *twice)
-    assert "L2 traffic is 1.66" in problems
-
-
-def test_a_norm_that_reads_twice_fails(build):
-    workload, twice = Norm(64, 128, CPU), (r"@p ld\.global[^;]*;", r"\g<0>\g<0>")
-    problems = traffic_problems(build, workload, "norm/27B-tp2-gated-64", "norm_narrow", *twice)
-    assert "L2 traffic is 1.66" in problems
+@pytest.mark.parametrize(
+    ("kernel", "fault", "workload", "budget", "problem"),
+    [
+        ("quantise", TWICE, Quantisation([128], 256, CPU), "quant/200-experts", TOO_MUCH),
+        ("norm_narrow", TWICE, Norm(64, 128, CPU), "norm/27B-tp2-gated-64", TOO_MUCH),
+        ("prepare", CONFLICT, DeltaRule([32], 1, 1, CPU), "delta/27B-tp2-512", "bank conflicts"),
+    ],
+)
+def test_faults_in_traffic_fail(build, kernel, fault, workload, budget, problem):
+    found = measure_traffic(workload, faulty(build, kernel, *fault, Mode.COUNT_TRAFFIC))
+    assert problem in " ".join(found.problems(BUDGETS[budget]))
 
 
 @pytest.mark.parametrize("scales", [None, FP32, E8M0], ids=["bf16", "fp8", "e8m0"])
@@ -77,14 +79,6 @@ def test_a_routers_own_counts_and_fp8_input_take_one_pass(build, scales):
 def test_the_whole_build_has_the_promised_architectures(build):
     promised = {name for name in build.variant.architectures if name.startswith("sm_")}
     assert {f"sm_{architecture}" for architecture in build.architectures} == promised
-
-
-def test_bank_conflicts_fail(build):
-    # An extra load of one column of the shared tile, beside each barrier of the warp.
-    column = "{ .reg .b32 t; mov.u32 t, %tid.x; shl.b32 t, t, 7; ld.shared.u32 t, [t]; }"
-    fault = ("prepare", r"bar\.warp\.sync", column + r"\g<0>")
-    budget = "delta/27B-tp2-512"
-    assert "bank conflicts" in traffic_problems(build, DeltaRule([32], 1, 1, CPU), budget, *fault)
 
 
 def test_the_gate_exits_with_its_problems(build, monkeypatch, capsys):

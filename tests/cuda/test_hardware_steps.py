@@ -20,7 +20,7 @@ from prefillkit.ops.gated_norm.cases import Norm as NormCase
 from prefillkit.ops.gated_norm.workloads import Norm
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from prefillkit.ops.transpose_quant.workloads import Quantisation
-from tests.cuda.support import kernels_run, target_of, with_fault
+from tests.cuda.support import faulty, kernels_run, target_of
 
 CPU = torch.device("cpu")
 
@@ -38,10 +38,8 @@ def gpu(build):
     return EmulatedGpu(build, H100, Mode.BOUNDS_ONLY)
 
 
-def faulty(build, kernel):
-    """A GPU on which that kernel's exponentials are wrong."""
-    plant = partial(re.sub, r"ex2\.approx\.ftz\.f32", "abs.f32")
-    return EmulatedGpu(build, H100, Mode.BOUNDS_ONLY, with_fault(build.ptx(90), kernel, plant))
+def with_wrong_exp(build, kernel):
+    return faulty(build, kernel, r"ex2\.approx\.ftz\.f32", "abs.f32", Mode.BOUNDS_ONLY)
 
 
 def names(step, gpu):
@@ -65,7 +63,7 @@ def test_the_sanitizers_cases_pass_and_reach_every_kernel(gpu):
 
 
 def test_a_wrong_kernel_fails_its_case(build, gpu):
-    for each, status in ((gpu, "passed"), (faulty(build, "norm_narrow"), "failed")):
+    for each, status in ((gpu, "passed"), (with_wrong_exp(build, "norm_narrow"), "failed")):
         (task,) = on_gpu.case_tasks([NormCase().named("small")], target_of(each))
         assert task.run()["status"] == status
 
@@ -109,7 +107,7 @@ def test_a_time_stands_beside_the_published_one_only_if_the_result_is_right(
     assert "0.25 times the 8 us published for Peer" in delta["detail"]
     assert (conv["microseconds"]["copy"], norm["microseconds"]["copy"]) == (2.0, 3.0)
     assert kernels["detail"] == "prepare 0.5 us, scan 1.5 us"
-    with route_cpu_tensors(faulty(build, "prepare")):
+    with route_cpu_tensors(with_wrong_exp(build, "prepare")):
         wrong = tasks[0].run()
     assert wrong["status"] == "failed" and "microseconds" not in wrong
 
@@ -189,7 +187,7 @@ def test_a_patched_model_prefills_decodes_and_trains(gpu, model_rows):
     [("prepare", ["failed"] * 3), ("update", ["passed", "failed", "passed"])],
 )
 def test_a_wrong_kernel_shows_in_the_model(build, model_rows, kernel, statuses):
-    rows = model_rows(faulty(build, kernel))
+    rows = model_rows(with_wrong_exp(build, kernel))
     assert [row["status"] for row in rows] == statuses, rows
 
 

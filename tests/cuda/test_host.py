@@ -13,13 +13,13 @@ from ci.emulators.cuda import H100, EmulatedGpu
 from prefillkit.ops.conv1d_qkv.cases import Conv
 from prefillkit.ops.gated_delta.cases import Delta
 from prefillkit.ops.gated_norm.cases import Norm
-from prefillkit.ops.runtime.library import cuda, plugins
+from prefillkit.ops.runtime.library import cuda
 from prefillkit.ops.runtime.library.abi import Status
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.sparse_attention.cases import Attention
 from prefillkit.ops.transpose_quant.cases import Quant
-from tests.cuda.support import kernels_run, outcome
+from tests.cuda.support import assert_passes, kernels_run, outcome
 
 OPERATORS = {
     "conv": Conv(),
@@ -36,7 +36,7 @@ every_operator = pytest.mark.parametrize("spec", OPERATORS.values(), ids=OPERATO
 def test_calls_run_on_the_given_device_and_stream(build, spec):
     gpu = EmulatedGpu(build, replace(H100, devices=4))
     gpu.device_index, gpu.stream = 3, 0x1234
-    assert outcome(spec, gpu).status == "passed"
+    assert_passes(spec, gpu)
     assert {(launch.device, launch.stream) for launch in gpu.launches} == {(3, 0x1234)}
     current = torch.full((1,), -1, dtype=torch.int32).numpy()
     gpu.library.cudaGetDevice(current.ctypes)
@@ -86,7 +86,7 @@ def test_a_cuda_12_driver_serves_cu12_and_points_cu13_users_to_it(build):
     ],
 )
 def test_launches(gpu, spec, kernels):
-    assert outcome(spec, gpu).status == "passed"
+    assert_passes(spec, gpu)
     assert kernels_run(gpu) == kernels
 
 
@@ -115,13 +115,6 @@ def test_the_installed_plugin_is_found_by_torchs_cuda_version(build, monkeypatch
     monkeypatch.setattr(torch.version, "cuda", build.variant.toolkit)
     backend = cuda.load_cuda()
     assert (backend.name, backend.path.parent.name) == ("cuda", f"prefillkit_{build.variant.name}")
-
-
-def test_a_missing_plugin_gives_the_install_command(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "12.8")
-    monkeypatch.setattr(plugins, "installed_plugins", list)
-    with pytest.raises(RuntimeError, match=r'pip install "prefillkit\[cu12\]"'):
-        cuda.load_cuda()
 
 
 def test_a_torch_without_cuda_is_refused(monkeypatch):

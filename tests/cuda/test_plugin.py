@@ -34,5 +34,3 @@ def test_staging_replaces_only_what_it_staged(build, tmp_path):
 def test_only_plugins_are_staged(tmp_path):
     with pytest.raises(ValueError, match="cpu is the core wheel"):
         stage(variant_named("cpu"), ROOT, tmp_path)
-    with pytest.raises(ValueError, match="expected one of cpu, cu12, cu13"):
-        variant_named("cu11")

@@ -8,17 +8,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ci.emulators.cuda import H100, EmulatedGpu, Mode
+from ci.gpu.graphs import arguments_of, results_of
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native
 from prefillkit.ops.conv1d_qkv.cases import Conv
 from prefillkit.ops.gated_delta.cases import Delta
-from prefillkit.ops.runtime.gating.case import FP32
+from prefillkit.ops.gated_norm import gated_norm
+from prefillkit.ops.gated_norm.cases import Norm
+from prefillkit.ops.runtime.gating.case import BF16, FP16, FP32
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from prefillkit.ops.sparse_attention.cases import Attention
-from tests.cuda.support import kernels_run, outcome
+from tests.cuda.support import assert_passes, kernels_run
 
 few_examples = settings(max_examples=25)
 lengths = st.lists(st.integers(0, 70), min_size=1, max_size=5).map(tuple)
+dtypes = st.sampled_from([BF16, FP16, FP32])
+widths = st.integers(1, 40) | st.integers(1, 40).map(lambda n: 8 * n) | st.just(1160)
 garbage = st.one_of(
     st.integers(-3, 12),
     st.integers(0, 100),
@@ -41,23 +46,11 @@ WITH_INDICES = {
 }
 
 
-def prepared_call(spec):
-    """A function that runs `spec`, and the options that it passes."""
-    if isinstance(spec, Conv):
-        x, weight, options = spec.draw()
-        return lambda: ops.causal_conv1d_qkv(x, weight, **options), options
-    if isinstance(spec, Attention):
-        options = spec.draw()
-        return lambda: ops.sparse_attention(**options), options
-    tokens, (states, options) = spec.draw_tokens(), spec.draw_states()
-    return lambda: spec.call(ops, tokens, states, options), options
-
-
 @pytest.mark.parametrize("kernel", WITH_INDICES)
 @few_examples
 @given(data=st.data())
 def test_kernels_stay_in_bounds_whatever_the_indices_hold(build, kernel, data):
-    call, options = prepared_call(WITH_INDICES[kernel])
+    options = arguments_of(WITH_INDICES[kernel])
     for name in INDEX_ARGUMENTS:
         if options.get(name) is not None and data.draw(st.booleans()):
             size = options[name].numel()
@@ -65,7 +58,7 @@ def test_kernels_stay_in_bounds_whatever_the_indices_hold(build, kernel, data):
             options[name] = torch.tensor(values).view(options[name].shape)
     gpu = EmulatedGpu(build, H100, Mode.BOUNDS_ONLY)
     with route_cpu_tensors(gpu, as_device=True):
-        call()
+        results_of(WITH_INDICES[kernel], options)
     assert kernel.split("-")[0] in kernels_run(gpu)
 
 
@@ -81,10 +74,10 @@ def test_a_slot_out_of_range_acts_as_padding(gpu, spec):
     results = []
     for slot in (-1, 99, -7):
         torch.manual_seed(0)
-        call, options = prepared_call(spec)
+        options = arguments_of(spec)
         options["cache_indices" if isinstance(spec, Conv) else "state_indices"][0] = slot
         with route_cpu_tensors(gpu, as_device=True):
-            results.append([*call(), options.get("conv_states")])
+            results.append(results_of(spec, options))
     for other in results[1:]:
         torch.testing.assert_close(other, results[0], rtol=0, atol=0, equal_nan=True)
 
@@ -93,16 +86,30 @@ def test_a_slot_out_of_range_acts_as_padding(gpu, spec):
 @given(lengths, st.integers(0, 40), st.integers(2, 4), st.sampled_from(["dense", "transposed"]))
 def test_any_ragged_convolution(build, lengths, unused_rows, width, layout):
     spec = Conv(lengths, width=width, unused_rows=unused_rows, pool_layout=layout, bias=True)
-    result = outcome(spec, EmulatedGpu(build, H100))
-    assert result.status == "passed", result.detail
+    assert_passes(spec, EmulatedGpu(build, H100))
 
 
 @few_examples
 @given(lengths, st.integers(0, 40), st.sampled_from(["initial", "pool", "update"]), st.booleans())
 def test_any_ragged_delta_rule(build, lengths, unused_rows, states, v_first):
     spec = Delta(lengths, heads=1, unused_rows=unused_rows, states=states, v_first=v_first)
-    result = outcome(spec, EmulatedGpu(build, H100))
-    assert result.status == "passed", result.detail
+    assert_passes(spec, EmulatedGpu(build, H100))
+
+
+@settings(max_examples=60)
+@given(st.integers(1, 37), widths, dtypes, dtypes, st.booleans(), st.booleans(), st.booleans())
+def test_any_norm(build, rows, width, dtype, weight_dtype, normalises, gates, sliced):
+    layout = "sliced" if sliced else "dense"
+    spec = Norm((rows, width), dtype, normalises, gates, weight_dtype, layout=layout)
+    assert_passes(spec, EmulatedGpu(build, H100))
+
+
+@pytest.mark.parametrize("width", [128, 1032])
+def test_a_norms_unaligned_weight_gives_the_same_bits(gpu, width):
+    x, weight, gate = Norm((3, width)).draw()
+    shifted = torch.cat([weight[:1], weight])[1:]
+    with route_cpu_tensors(gpu):
+        assert torch.equal(*(gated_norm(x, w, gate, 1e-6, 1.0) for w in (weight, shifted)))
 
 
 @pytest.mark.parametrize("lengths", [(37, 45), (810, 750)], ids=["whole", "split"])

@@ -1,17 +1,16 @@
 """What the sparse attention's kernels promise beyond their tolerances."""
 
-import re
 from dataclasses import replace
 
 import pytest
 import torch
 
-from ci.emulators.cuda import H100, L4, EmulatedGpu
+from ci.emulators.cuda import L4, EmulatedGpu
 from prefillkit import ops
 from prefillkit.ops.runtime.gating.case import FP16, FP32, placed
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from prefillkit.ops.sparse_attention.cases import Attention
-from tests.cuda.support import kernels_run, outcome, with_fault
+from tests.cuda.support import kernels_run, outcome
 
 SMALL = Attention(3, 5, 24, hides=True)
 SPLIT = replace(SMALL, chosen=250)
@@ -107,41 +106,11 @@ def test_a_refusal_says_why(gpu, spec, reason):
 
 def test_unaligned_rows_from_c_are_refused(gpu):
     gpu.row_alignment = 1
-    assert (
-        "must start on a multiple of 16" in outcome(replace(SMALL, layout="unaligned"), gpu).detail
-    )
+    result = outcome(replace(SMALL, layout="unaligned"), gpu)
+    assert "must start on a multiple of 16" in result.detail
 
 
 def test_too_many_rows_are_refused(gpu):
     call = SMALL.draw()
     with pytest.raises(ValueError, match=r"over 2\^30"):
         attend(gpu, call | {"entries": call["entries"][:1].expand(2**30 + 1, -1)})
-
-
-@pytest.mark.parametrize("missing", range(8))
-def test_each_missing_barrier_fails(build, missing):
-    def plant(text):
-        barrier = list(re.finditer(r"bar\.\S*sync[^;]*;", text))[missing]
-        return text[: barrier.start()] + text[barrier.end() :]
-
-    ptx = with_fault(build.ptx(90), "attend16", plant)
-    detail = outcome(SMALL, EmulatedGpu(build, H100, ptx=ptx)).detail
-    assert re.search("race|has not been waited for|uninitialised", detail), detail
-
-
-#: The kernel, a pattern and its replacement, what to run, and what the failure must say.
-FAULTS = {
-    "hidden-rows-read": ("attend16", r"(cp\.async\.cg.*16), \S+;", r"\1, 16;", SMALL, "bounds|NaN"),
-    "hidden-rows-weighed": ("attend16", "0fFF800000", "0f00000000", SMALL, "times the tolerance"),
-    "late-wait": ("attend16", "wait_group 0", "wait_group 1", SMALL, "has not been waited for"),
-    "parts-not-faded": ("merge", r"(ex2\S+ \S+) \S+;", r"\1 0f00000000;", SPLIT, "the tolerance"),
-}
-
-
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_fails(build, fault):
-    kernel, pattern, replacement, spec, message = FAULTS[fault]
-    ptx = with_fault(build.ptx(90), kernel, lambda text: re.sub(pattern, replacement, text))
-    result = outcome(spec, EmulatedGpu(build, H100, ptx=ptx))
-    assert result.status == "failed"
-    assert re.search(message, result.detail), result.detail

@@ -1,7 +1,6 @@
 """The Ascend kernels without an NPU. docs/ascend.md describes the routes."""
 
 import ctypes
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -12,6 +11,7 @@ import torch
 from prefillkit.ops.runtime.library.abi import DTYPE_CODES, Context, TensorView
 from prefillkit.ops.runtime.library.backend import Backend
 
+from ..cpu.relayed import extent
 from .build import Route, build_library
 
 _library = cache(build_library)
@@ -78,27 +78,17 @@ class EmulatedNpu(Backend):
         workspace = torch.full((size,), _POISON, dtype=torch.uint8)
         context.workspace, context.workspace_bytes = workspace.data_ptr(), size
         regions = [(workspace.data_ptr(), workspace.data_ptr() + size, _WORKSPACE)]
-        for name, begin, end in _extents(args):
-            regions.append((begin, end, _OUTPUT if name in _WRITTEN else _INPUT))
-            if name in ("out", "final_state") and not self.only_counts:
-                ctypes.memset(begin, _POISON, end - begin)
+        for name, *_ in args._fields_:
+            if isinstance(view := getattr(args, name), TensorView) and (span := extent(view)):
+                role = _OUTPUT if name in _WRITTEN else _INPUT
+                regions.append((view.data, view.data + span, role))
+                if name in ("out", "final_state") and not self.only_counts:
+                    ctypes.memset(view.data, _POISON, span)
         if self.route == "model":
             table = (ctypes.c_int64 * (3 * len(regions)))(*chain(*regions))
             self.library.pk_model_allow(table, len(regions), self.checks_races)
-        self.check(getattr(self.library, entry)(ctypes.byref(args), ctypes.byref(context)))
-        self.calls += 1
+        self.launch(entry, args, context)
         self.output = torch.empty(0)
-        for name, begin, end in _extents(args):
-            if name == "out" and not self.only_counts:
-                copied = bytearray(ctypes.string_at(begin, end - begin))
-                self.output = torch.frombuffer(copied, dtype=_DTYPES[args.out.dtype])
-
-
-def _extents(args: ctypes.Structure) -> Iterator[tuple[str, int, int]]:
-    """The name, first byte and end of each tensor that has elements."""
-    for name, *_ in args._fields_:
-        view = getattr(args, name)
-        if isinstance(view, TensorView) and view.data:
-            axes = zip(view.shape, view.stride, strict=True)
-            last = sum((size - 1) * stride for size, stride in axes if size)
-            yield name, view.data, view.data + (last + 1) * _DTYPES[view.dtype].itemsize
+        if not self.only_counts and (span := extent(args.out)):
+            copied = bytearray(ctypes.string_at(args.out.data, span))
+            self.output = torch.frombuffer(copied, dtype=_DTYPES[args.out.dtype])

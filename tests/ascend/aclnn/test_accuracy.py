@@ -77,19 +77,20 @@ def test_the_matrix_and_the_sample_are_whole():
     assert {case.name for case in (*conv_cases(), *delta_cases())} >= SAMPLE
 
 
-@pytest.mark.parametrize("case", sampled([*conv_cases(), *delta_cases()]))
-def test_gate_case(npu, case, record_property):
-    npu.blocks = (1, 3, 20, 24)[zlib.crc32(case.name.encode()) % 4]
-    result = judge(case, case.prepare(), Target("aclnn", npu, torch.device("cpu"), "emulated"))
+def assert_passes(case, npu):
+    result = judge(case, case.prepare(), Target.emulated("aclnn", npu))
     assert result.status == "passed", result.detail
-    record_property("share_of_tolerance", result.share_of_tolerance)
+
+
+@pytest.mark.parametrize("case", sampled([*conv_cases(), *delta_cases()]))
+def test_gate_case(npu, case):
+    npu.blocks = (1, 3, 20, 24)[zlib.crc32(case.name.encode()) % 4]
+    assert_passes(case, npu)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=DTYPE_NAMES.get)
 def test_a_prompt_that_passes_from_core_to_core(npu, dtype):
-    case = Delta((270,), heads=1, dtype=dtype, state_dtype=dtype).named("relay")
-    result = judge(case, case.prepare(), Target("aclnn", npu, torch.device("cpu"), "emulated"))
-    assert result.status == "passed", result.detail
+    assert_passes(Delta((270,), heads=1, dtype=dtype, state_dtype=dtype).named("relay"), npu)
 
 
 def expected_in_each_mode(x, weight, pool, options):
@@ -133,21 +134,18 @@ def check_modes(npu, spec, run_mode, **changes):
         kDim=options["k_dim"],
         vDim=options["v_dim"],
     )._replace(**changes)
-    shares = []
     for mode, parts in enumerate(expected):
         cache, y = pool.mT.contiguous(), torch.full(x.shape, torch.nan, dtype=spec.out_dtype)
         npu.caller.call(CONV, call._replace(convStates=cache, activationMode=mode, y=y))
         require_same("convStates", cache.mT, expected_pool)
         actual = y.flatten().split([part.numel() for part in parts])
-        shares.append(max(map(_share_of_tolerance, actual, parts)))
-    assert max(shares) <= 1, shares
-    return max(shares)
+        assert max(map(_share_of_tolerance, actual, parts)) <= 1, mode
 
 
 @pytest.mark.parametrize("case", sampled(case for case in MATRIX if not case.large))
-def test_matrix_in_every_mode(npu, case, record_property):
-    shares = [check_modes(npu, spec_of(case), run_mode) for run_mode in (0, 1)]
-    record_property("share_of_tolerance", max(shares))
+def test_matrix_in_every_mode(npu, case):
+    for run_mode in (0, 1):
+        check_modes(npu, spec_of(case), run_mode)
 
 
 @pytest.mark.parametrize(
