@@ -20,19 +20,23 @@ class Budget:
     multiprocessors: int = H100.multiprocessors
 
 
-# Budgets well above 1 are what the algorithm moves, as docs/cuda.md explains, plus a little.
+# Budgets well above 1 are what the algorithm moves, plus a little.
 BUDGETS = {
     "quant/2048x7168": Budget(1.05, 1.05),
     "quant/200-experts": Budget(1.05, 1.05),
     "conv/27B-tp2-resumed": Budget(1.15, 1.15),
     "conv/27B-tp16-ragged": Budget(1.15, 1.15),
     "conv/27B-tp2-decode64": Budget(1.15, 1.15),
+    # Both launches read q and k, and the second again for each half of each value head. Segments
+    # spend more, to use multiprocessors that would be idle.
     "delta/27B-tp2-512": Budget(2.6, 1.45, 2),
     "delta/27B-tp16": Budget(11.5, 4, 4),
     "update/27B-tp2-batch4": Budget(1.05, 1.05),
     "norm/27B-tp2-gated-64": Budget(1.05, 1.05),
+    # Each block asks for the weights again. On a GPU, L1 should answer most of that.
     "norm/27B-32": Budget(1.55, 1.05),
     "norm/0.8B-mlp-32": Budget(1.05, 1.05),
+    # Each block fetches its own rows from L2, however many queries share them.
     "sparse/flash-4K": Budget(1.9, 1.05, multiprocessors=2),
     "sparse/flash-tp2-4K-ratio128": Budget(2.2, 1.05, multiprocessors=2),
     "sparse/flash-tp8-4K-ratio128": Budget(3.2, 1.05, multiprocessors=2),
