@@ -17,6 +17,7 @@ typedef struct pk_gated_norm_args {
   pk_tensor out;    /* [rows, D] */
   double eps;
   double weight_offset;
+  int64_t sigmoid; /* the gate is sigmoid(gate); only the CPU takes this */
 } pk_gated_norm_args;
 
 PK_API int32_t pk_private_gated_norm_workspace(const pk_gated_norm_args* args,
@@ -35,6 +36,7 @@ typedef struct pk_gated_norm_backward_args {
   pk_tensor grad_x;
   pk_tensor grad_weight;
   pk_tensor grad_gate;
+  int64_t sigmoid;
 } pk_gated_norm_backward_args;
 
 PK_API int32_t pk_private_gated_norm_backward_workspace(const pk_gated_norm_backward_args* args,

@@ -23,6 +23,7 @@ def _kernel(
     gate: Tensor | None,
     eps: float,
     weight_offset: float,
+    sigmoid: bool,
 ) -> list[Tensor]:
     fields = dict(locals())
     outputs = _allocate(**fields)

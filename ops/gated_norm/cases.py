@@ -35,10 +35,12 @@ class Norm:
     weight_offset: float = 1.0
     values: str = "normal"
     layout: str = "dense"
+    sigmoid: bool = False
 
     def named(self, name: str, *, large: bool = False) -> Case:
         cost = torch.Size(self.shape).numel()
-        call = {"dtype": self.dtype, "normalised_width": self.shape[-1] * self.normalises}
+        width = self.shape[-1] * self.normalises
+        call = {"dtype": self.dtype, "normalised_width": width, "sigmoid": self.sigmoid}
         return Case(f"norm/{name}", "gated_norm", cost, self.build, large, call)
 
     def draw(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,11 +68,12 @@ class Norm:
     def build(self) -> Trial:
         drawn = self.draw()
         wide = [t.double() for t in self._placed(*drawn, torch.device("cpu"))]
-        exact = reference.gated_norm(*self._arguments(wide), self.eps, self.weight_offset)
+        options = self.eps, self.weight_offset, self.sigmoid
+        exact = reference.gated_norm(*self._arguments(wide), *options)
 
         def trial(device: torch.device) -> float:
             arguments = self._arguments(self._placed(*drawn, device))
-            out = gated_norm(*arguments, self.eps, self.weight_offset)
+            out = gated_norm(*arguments, *options)
             case.require_like("out", out, self.shape, self.dtype)
             return _share_of_tolerance(out, exact)
 
@@ -85,6 +88,7 @@ def _gradients(norm: Norm) -> Trial:
         "gate": gate if norm.gates else None,
         "eps": norm.eps,
         "weight_offset": norm.weight_offset,
+        "sigmoid": norm.sigmoid,
     }
     layouts = {"x": lambda t, device: placed(t, device, norm.layout)}
     return gradient_trial(
@@ -95,6 +99,8 @@ def _gradients(norm: Norm) -> Trial:
 def _gradient_cases() -> Iterator[Case]:
     norms = {layout: Norm(layout=layout) for layout in ("sliced", "unaligned")}
     norms["faint"] = Norm(dtype=FP32, values="faint")
+    norms["sigmoid"] = Norm(dtype=FP32, sigmoid=True)
+    norms["sigmoid-alone"] = Norm(normalises=False, layout="sliced", sigmoid=True)
     for (dtype, name), shape in product(DTYPE_NAMES.items(), ((2, 3, 33), (701, 128), (9, 5120))):
         size = f"{name}-{'x'.join(map(str, shape))}"
         norms[f"gated-{size}"] = Norm(shape, dtype, weight_offset=0.0)
@@ -115,6 +121,7 @@ def cases() -> Iterator[Case]:
         for layout in ("sliced", "unaligned", "every-other", "broadcast"):
             yield Norm(dtype=dtype, layout=layout).named(f"{name}-{layout}")
         yield Norm((6, 40), dtype, values="extreme").named(f"{name}-extreme")
+        yield Norm((6, 40), dtype, values="extreme", sigmoid=True).named(f"{name}-sigmoid")
         # Mean squares of about eps, where any other eps shows.
         yield Norm(dtype=dtype, values="faint").named(f"{name}-faint")
     yield Norm((6, 40), layout="far").named("x-far")

@@ -6,8 +6,8 @@ from ..runtime.library.limits import HALVES, Takes
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 
-_ON_ASCEND = Takes(HALVES, normalised_width=range(7169))
-ENTRY = EntryPoint("pk_private_gated_norm", __file__, cuda=Takes(), ascend=_ON_ASCEND)
+_ON_ASCEND = Takes(HALVES, normalised_width=range(7169), sigmoid=False)
+ENTRY = EntryPoint("pk_private_gated_norm", __file__, cuda=Takes(sigmoid=False), ascend=_ON_ASCEND)
 
 
 def flat(tensor: Tensor | None) -> Tensor | None:
@@ -15,11 +15,17 @@ def flat(tensor: Tensor | None) -> Tensor | None:
 
 
 def _kernel(
-    x: Tensor, weight: Tensor | None, gate: Tensor | None, eps: float, weight_offset: float
+    x: Tensor,
+    weight: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    sigmoid: bool,
 ) -> Tensor:
     out = x.new_empty(x.shape)
     tensors = {"x": flat(x), "weight": weight, "gate": flat(gate), "out": flat(out)}
-    ENTRY(x.device, rows=("x", "gate"), eps=eps, weight_offset=weight_offset, **tensors)
+    options = {"eps": eps, "weight_offset": weight_offset, "sigmoid": sigmoid}
+    ENTRY(x.device, rows=("x", "gate"), **options, **tensors)
     return out
 
 

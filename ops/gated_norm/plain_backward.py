@@ -13,11 +13,13 @@ def gated_norm_gradients(
     gate: Tensor | None,
     eps: float,
     weight_offset: float,
+    sigmoid: bool = False,
 ) -> list[Tensor | None]:
     """Those of x, weight and gate."""
     dtype = compute_dtype(x)
     ungated, grad_out = x.to(dtype), grad_out.to(dtype)
-    d_x = grad_out if gate is None else grad_out * silu(gate.to(dtype))
+    function, slope = (Tensor.sigmoid, _sigmoid_slope) if sigmoid else (silu, silu_slope)
+    d_x = grad_out if gate is None else grad_out * function(gate.to(dtype))
     d_weight = None
     if weight is not None:
         factor = (ungated.square().mean(-1, keepdim=True) + eps).rsqrt()
@@ -28,5 +30,9 @@ def gated_norm_gradients(
             unit * scale,
         )
         d_x = factor * (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True))
-    d_gate = None if gate is None else grad_out * ungated * silu_slope(gate.to(dtype))
+    d_gate = None if gate is None else grad_out * ungated * slope(gate.to(dtype))
     return [d_x, d_weight, d_gate]
+
+
+def _sigmoid_slope(x: Tensor) -> Tensor:
+    return x.sigmoid() * (-x).sigmoid()

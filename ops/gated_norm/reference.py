@@ -7,7 +7,12 @@ from ..runtime.pytorch.plain import compute_dtype
 
 
 def gated_norm(
-    x: Tensor, weight: Tensor | None, gate: Tensor | None, eps: float, weight_offset: float
+    x: Tensor,
+    weight: Tensor | None,
+    gate: Tensor | None,
+    eps: float,
+    weight_offset: float,
+    sigmoid: bool = False,
 ) -> Tensor:
     """The definition of `prefillkit.ops.gated_norm.gated_norm`."""
     y = x.to(compute_dtype(x))
@@ -15,5 +20,5 @@ def gated_norm(
         y = y * (y.square().mean(-1, keepdim=True) + eps).rsqrt()
         y = y * (weight.to(y.dtype) + weight_offset)
     if gate is not None:
-        y = y * silu(gate.to(y.dtype))
+        y = y * (Tensor.sigmoid if sigmoid else silu)(gate.to(y.dtype))
     return y.to(x.dtype)

@@ -27,6 +27,12 @@ inline pk_gated_norm_args validated(const pk_gated_norm_args* given) {
   return a;
 }
 
+inline pk_gated_norm_args validated_with_silu(const pk_gated_norm_args* given) {
+  const pk_gated_norm_args a = validated(given);
+  if (a.sigmoid) throw Error{PK_UNSUPPORTED, "the gate is sigmoid, expected silu"};
+  return a;
+}
+
 inline pk_gated_norm_backward_args validated(const pk_gated_norm_backward_args* given) {
   const pk_gated_norm_backward_args a = read_struct(given);
   require_norm_inputs(a);

@@ -1,4 +1,4 @@
-/* RMSNorm and interleaved rope in one pass, for DeepSeek-V4.
+/* RMSNorm and rope in one pass.
  *
  * Private: only the Python code of the same wheel calls it, and it may change in any release. */
 #ifndef PREFILLKIT_NORM_ROPE_ABI_H_
@@ -6,7 +6,8 @@
 
 #include "../runtime/abi.h"
 
-/* Each head is normalised if asked, times the weight, and then has its last R values rotated. */
+/* Each head is normalised if asked, times the weight plus its offset, and then has R values
+ * rotated: its last, in pairs of neighbours, or with `halves` its first, value i with i + R / 2. */
 typedef struct pk_norm_rope_args {
   int64_t size;
   pk_tensor x;      /* [T, H, D] */
@@ -16,6 +17,8 @@ typedef struct pk_norm_rope_args {
   pk_tensor out;    /* [T, H, D] */
   int64_t normalises;
   double eps;
+  double weight_offset;
+  int64_t halves;
 } pk_norm_rope_args;
 
 PK_API int32_t pk_private_norm_rope_workspace(const pk_norm_rope_args* args,

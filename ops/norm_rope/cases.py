@@ -19,6 +19,8 @@ class Rope:
     weighted: bool = True
     spread: float = 3
     layout: str = "dense"
+    weight_offset: float = 0.0
+    halves: bool = False
 
     def named(self, name: str, *, large: bool = False) -> Case:
         return Case(f"rope/{name}", "norm_rope", torch.Size(self.shape).numel(), self.build, large)
@@ -28,9 +30,10 @@ class Rope:
         weight = torch.randn(self.shape[2]) if self.weighted else None
         # Unrelated values, so that no mix-up among them goes unseen.
         cos, sin = (torch.rand(2, len(x), self.turned) * 2 - 1).to(self.dtype)
-        wide = widened([x, weight, cos, sin, self.eps])
+        options = self.eps, self.weight_offset, self.halves
+        wide = widened([x, weight, cos, sin, *options])
         exact = reference.norm_rope(*wide)
-        normed = reference.norm_rope(wide[0], wide[1], cos[:, :0], sin[:, :0], self.eps)
+        normed = reference.norm_rope(wide[0], wide[1], cos[:, :0], sin[:, :0], *options)
         slack = SUM * normed.abs().amax(-1, keepdim=True)
 
         def trial(device: torch.device) -> float:
@@ -38,7 +41,7 @@ class Rope:
                 weight if weight is None else weight.to(device),
                 (cos.to(device), sin.to(device)),
             )
-            out = norm_rope(placed(x, device, self.layout), scales, *rotation, self.eps)
+            out = norm_rope(placed(x, device, self.layout), scales, *rotation, *options)
             return error("out", out, exact, slack, self.dtype)
 
         return trial
@@ -49,6 +52,9 @@ def cases() -> Iterator[Case]:
         yield Rope(dtype=dtype).named(name)
         yield Rope((5, 64, 512), 64, dtype, weighted=False).named(f"{name}-queries")
         yield Rope((5, 64, 128), 64, dtype, None, weighted=False).named(f"{name}-no-norm")
+        yield Rope(dtype=dtype, halves=True).named(f"{name}-halves")
+        yield Rope((5, 8, 256), 64, dtype, weight_offset=1.0, halves=True).named(f"{name}-qwen")
+    yield Rope((3, 2, 6), 6, eps=None, weighted=False, halves=True).named("all-halves")
     yield Rope(dtype=FP32, spread=1e-3).named("near-eps")
     yield Rope(eps=None).named("weight-alone")
     for shape, turned in (

@@ -9,7 +9,13 @@ ENTRY = EntryPoint("pk_private_norm_rope", __file__)
 
 
 def _kernel(
-    x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float | None
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float | None,
+    weight_offset: float,
+    halves: bool,
 ) -> Tensor:
     out = x.new_empty(x.shape)
     fields = dict(locals())

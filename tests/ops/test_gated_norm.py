@@ -19,4 +19,4 @@ def test_mismatched_tensors_are_refused():
 
 
 def test_the_registration():
-    torch.library.opcheck(native.gated_norm, (*Norm((2, 3, 8)).draw(), 1e-6, 1.0))
+    torch.library.opcheck(native.gated_norm, (*Norm((2, 3, 8)).draw(), 1e-6, 1.0, False))

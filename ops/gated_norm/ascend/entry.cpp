@@ -7,7 +7,7 @@ namespace pk::ascend {
 namespace {
 
 pk_gated_norm_args served(const pk_gated_norm_args* given) {
-  const pk_gated_norm_args a = validated(given);
+  const pk_gated_norm_args a = validated_with_silu(given);
   refuse_unless(a.x.dtype != PK_FLOAT32, "x is float32, expected bfloat16 or float16");
   refuse_unless(!present(a.weight) || a.x.shape[1] <= kWidestNorm,
                 "the rows to normalise have " + std::to_string(a.x.shape[1]) +

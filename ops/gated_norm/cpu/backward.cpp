@@ -13,6 +13,11 @@ namespace {
 constexpr int64_t kBlockElements = 1 << 15;
 constexpr int64_t kMostBlocks = 128;
 
+PK_INLINE Sloped sigmoid_with_slope(F32 x) {
+  const F32 s = sigmoid(x);
+  return {s, s * (1 - s)};
+}
+
 class NormBackward {
  public:
   NormBackward(const pk_gated_norm_backward_args& args, Arena& arena)
@@ -67,6 +72,7 @@ class NormBackward {
   PK_INLINE void compute_row(const float* x, float* gate, float* grad, float* sums) const {
     const int64_t padded = padded_;
     const float* weights = weights_;
+    const bool is_sigmoid = a_.sigmoid;
     F32 squares = {}, along = {};
     for (int64_t c = 0; kNormalises && c < padded; c += kLanes) {
       squares = fma(load(x + c), load(x + c), squares);
@@ -77,9 +83,10 @@ class NormBackward {
       const F32 unit = load(x + c) * factor, weight = kNormalises ? load(weights + c) : splat(1);
       F32 h = load(grad + c);
       if constexpr (kGates) {
-        const Sloped silu = silu_with_slope(load(gate + c));
-        store(gate + c, h * silu.slope * (unit * weight));
-        h *= silu.value;
+        const F32 raw = load(gate + c);
+        const Sloped open = is_sigmoid ? sigmoid_with_slope(raw) : silu_with_slope(raw);
+        store(gate + c, h * open.slope * (unit * weight));
+        h *= open.value;
       }
       store(grad + c, h * weight);
       if constexpr (kNormalises) {

@@ -1,6 +1,7 @@
-// RMSNorm and a SiLU gate, a row at a time: one pass sums the squares, and a second, from L1,
+// RMSNorm and a gate, a row at a time: one pass sums the squares, and a second, from L1,
 // scales, gates and rounds once. Workers take even shares of the rows.
 #include "../../runtime/cpu/simd/rows.h"
+#include "../../runtime/cpu/simd/sigmoid.h"
 #include "../../runtime/cpu/simd/silu.h"
 #include "../../runtime/cpu/work.h"
 #include "../abi.h"
@@ -50,6 +51,8 @@ PK_INLINE Pair silu(Pair gate) {
           silu_of_scaled<kFor16Bits>(gate.second * kSiluScale)};
 }
 
+PK_INLINE Pair sigmoids(Pair gate) { return {sigmoid(gate.first), sigmoid(gate.second)}; }
+
 class GatedNorm {
  public:
   GatedNorm(const pk_gated_norm_args& args, Arena& arena)
@@ -66,7 +69,9 @@ class GatedNorm {
       using T = decltype(type);
       if (normalises_) pack_weights<T>();
       const Range rows = share_of(a_.x.shape[0], worker);
-      for (int64_t row = rows.begin; row < rows.end; ++row) compute_row<T>(row);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        a_.sigmoid ? compute_row<T, sigmoids>(row) : compute_row<T, silu<T>>(row);
+      }
     });
   }
 
@@ -92,7 +97,7 @@ class GatedNorm {
     return 1 / __builtin_sqrtf(sum(squares.first + squares.second) / width_ + float(a_.eps));
   }
 
-  template <class T>
+  template <class T, Pair (*kActivate)(Pair)>
   PK_INLINE void compute_row(int64_t row) const {
     const auto start = [row](const pk_tensor& t) {
       return t.dtype == PK_ABSENT ? nullptr : static_cast<T*>(t.data) + row * t.stride[0];
@@ -104,7 +109,7 @@ class GatedNorm {
     for_pairs(width_, [&](int64_t at, int64_t count) PK_INLINE_LAMBDA {
       Pair y = read(x + at, count);
       if (weights) y = y * Pair{factor, factor} * load_halves(weights + at);
-      if (gate) y = y * silu<T>(read(gate + at, count));
+      if (gate) y = y * kActivate(read(gate + at, count));
       write(out + at, y, count);
     });
   }

@@ -240,4 +240,4 @@ void run(const pk_gated_norm_args& a, const pk_context& context) {
 }  // namespace pk::cuda::norm
 
 PK_ENTRY_POINTS(pk_private_gated_norm, pk_gated_norm_args,
-                pk::PlainCall(pk::cuda::norm::run, pk::validated(args), context))
+                pk::PlainCall(pk::cuda::norm::run, pk::validated_with_silu(args), context))

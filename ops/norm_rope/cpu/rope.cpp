@@ -16,7 +16,8 @@ class NormRope {
         head_(arena.take(width_ + kPairLanes)),
         weights_(arena.take(width_ + kPairLanes)),
         cos_(arena.take(turned_ + kPairLanes)),
-        sin_(arena.take(turned_ + kPairLanes)) {}
+        sin_(arena.take(turned_ + kPairLanes)),
+        partners_(arena.take(turned_ + kPairLanes)) {}
 
   // About 10 us of work for each.
   int64_t most_workers() const { return a_.x.shape[0] * a_.x.shape[1] * width_ >> 15; }
@@ -26,18 +27,16 @@ class NormRope {
     const Range rows = share_of(a_.x.shape[0] * heads, worker);
     if (rows.begin == rows.end) return;
     zero(head_, width_ + kPairLanes);
-    if (is_weighted()) read_row(weights_, row_of(a_.weight, 0, 0), width_);
+    zero(partners_, turned_ + kPairLanes);
+    if (is_weighted()) read_weights();
     int64_t token = rows.begin / heads, head = rows.begin % heads;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
-      if (head == 0 || row == rows.begin) {
-        read_angles(cos_, a_.cos, token);
-        read_angles(sin_, a_.sin, token);
-      }
+      if (head == 0 || row == rows.begin) read_angles(token);
       const Row from = row_of(a_.x, 2, token, head);
       prefetch(row_of(a_.x, 2, token, head + 2).data, width_ * element_bytes(from.dtype));
       read_row(head_, from, width_);
       if (a_.normalises || is_weighted()) scale();
-      rotate();
+      a_.halves ? rotate_halves() : rotate_neighbours();
       write_row(row_of(a_.out, 2, token, head), head_, width_);
       if (++head == heads) head = 0, ++token;
     }
@@ -46,9 +45,24 @@ class NormRope {
  private:
   bool is_weighted() const { return a_.weight.dtype != PK_ABSENT; }
 
-  void read_angles(float* to, const pk_tensor& from, int64_t token) const {
-    read_row(to, row_of(from, 1, token), turned_);
-    for (float* at = to; at < to + turned_; at += kPairLanes) store_halves(at, load_even_odd(at));
+  void read_weights() const {
+    read_row(weights_, row_of(a_.weight, 0, 0), width_);
+    for (int64_t at = 0; at < width_; ++at) weights_[at] += float(a_.weight_offset);
+  }
+
+  void read_angles(int64_t token) const {
+    read_row(cos_, row_of(a_.cos, 1, token), turned_);
+    read_row(sin_, row_of(a_.sin, 1, token), turned_);
+    if (a_.halves) {
+      for (int64_t at = 0; at < turned_ / 2; ++at) sin_[at] = -sin_[at];
+      // The last vector may reach values that do not turn.
+      for (int64_t at = turned_; at < round_up(turned_, kLanes); ++at) cos_[at] = 1;
+      return;
+    }
+    for (int64_t at = 0; at < turned_; at += kPairLanes) {
+      store_halves(cos_ + at, load_even_odd(cos_ + at));
+      store_halves(sin_ + at, load_even_odd(sin_ + at));
+    }
   }
 
   PK_INLINE void scale() {
@@ -70,7 +84,17 @@ class NormRope {
     }
   }
 
-  PK_INLINE void rotate() {
+  PK_INLINE void rotate_halves() {
+    const int64_t half = turned_ / 2;
+    __builtin_memcpy(partners_, head_ + half, half * sizeof(float));
+    __builtin_memcpy(partners_ + half, head_, half * sizeof(float));
+    for (int64_t at = 0; at < turned_; at += kLanes) {
+      const F32 across = load(partners_ + at) * load(sin_ + at);
+      store(head_ + at, fma(load(head_ + at), load(cos_ + at), across));
+    }
+  }
+
+  PK_INLINE void rotate_neighbours() {
     float* const turned = head_ + width_ - turned_;
     for (int64_t at = 0; at < turned_; at += kPairLanes) {
       const auto [even, odd] = load_even_odd(turned + at);
@@ -84,9 +108,10 @@ class NormRope {
   const int64_t width_, turned_;
   float* const head_;
   float* const weights_;
-  // In pairs of vectors: for the even values, and for the odd ones.
+  // For neighbours, in pairs of vectors: for the even values, and for the odd ones.
   float* const cos_;
   float* const sin_;
+  float* const partners_;
 };
 
 }  // namespace
