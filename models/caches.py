@@ -8,7 +8,14 @@ from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
-from transformers.cache_utils import Cache, LinearAttentionLayer
+from transformers.cache_utils import (
+    Cache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 #: What a model's forward and its output call the cache.
@@ -16,6 +23,10 @@ CACHE_KEYWORD = (
     "cache"
     if any(f.name == "cache" for f in fields(BaseModelOutputWithPast))
     else "past_key_values"
+)
+_PLAIN_UPDATES = tuple(
+    layer.update
+    for layer in (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer)
 )
 
 
@@ -87,3 +98,16 @@ def advance_conv_state(
         tokens -= last_columns.shape[2]
     if (count := getattr(cache.layers[index], "cumulative_length_linear", None)) is not None:
         count.add_(tokens)
+
+
+def is_static(cache: Any, index: int) -> bool:
+    return isinstance(cache.layers[index], StaticLayer)
+
+
+def holds_plain_keys(cache: Any, index: int) -> bool:
+    """Whether `update` takes keys and values alone, and returns them in order."""
+    return (
+        getattr(type(cache), "update", None) is Cache.update
+        and index < len(cache.layers)
+        and getattr(type(cache.layers[index]), "update", None) in _PLAIN_UPDATES
+    )

@@ -6,9 +6,10 @@ import torch
 
 from ..patching.arguments import unknown_arguments
 from ..patching.call import Call
+from ..patching.chunks import can_cut, run_in_chunks
 from ..patching.decoder import DecoderStandIn
 from ..patching.layout import Layout
-from .chunks import can_cut, chunk_size, run_in_chunks
+from .chunks import chunk_size
 from .layers import reason_for_stock
 from .masks import has_compressors, obstacle_to_sparse, packed_masks, sparse_masks
 

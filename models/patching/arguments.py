@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 from .call import CACHE_NAMES
 
+#: Carries `logits_to_keep` down to a decoder, which may then return only those last rows.
+KEPT_ROWS = "prefillkit_kept_rows"
 #: Our code does with these what the stock code does, or runs that for some of their values.
 HONOURED = (
     *("input_ids", "inputs_embeds", "hidden_states", "ple_input_ids"),
@@ -19,7 +21,7 @@ HONOURED = (
 INERT = (
     *("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep"),
     *("token_type_ids", "mm_token_type_ids", "cache_position"),
-    *("tokenizer", "assistant_tokenizer"),
+    *("tokenizer", "assistant_tokenizer", KEPT_ROWS),
 )
 _KNOWN = frozenset((*HONOURED, *INERT))
 

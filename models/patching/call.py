@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 CACHE_NAMES = ("cache", "past_key_values")
+#: The arguments that have a value for each token -> the dimension of their batch.
+PER_TOKEN = {"input_ids": 0, "inputs_embeds": 0, "ple_input_ids": 0, "position_ids": -2}
 
 
 def positional_names(module: nn.Module) -> tuple[str, ...]:

@@ -7,12 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .call import Call
+from .call import PER_TOKEN, Call
 from .layout import Layout
 from .markers import MARKERS
-
-#: The arguments that have a value for each token -> the dimension of their batch.
-_PER_TOKEN = {"input_ids": 0, "inputs_embeds": 0, "ple_input_ids": 0, "position_ids": -2}
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -74,7 +71,7 @@ def _own_arguments(call: Call, places: Tensor) -> dict[str, Any]:
 
     own = {
         name: own_row(value, dim).index_select(dim + 1, columns.to(value.device))
-        for name, dim in _PER_TOKEN.items()
+        for name, dim in PER_TOKEN.items()
         if (value := call.given.get(name)) is not None
     }
     if isinstance(mask := call.mask, Tensor) and mask.ndim == 4:

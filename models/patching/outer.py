@@ -9,13 +9,15 @@ from transformers import PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
 
 from ...ops.runtime.torch_private import is_compiled_in_place
-from .call import Call, by_name, cache_in, positional_names
+from .arguments import KEPT_ROWS
+from .call import Call, by_name, cache_in, positional_names, tokens_in
 from .classes import class_name
 from .fallbacks import Fallbacks
 from .layout import Layout
 from .markers import read_layout
 from .modules import is_stock
 from .stand_in import StandIn, is_in_place, stand_in_of
+from .tokenwise import is_blind_to_cuts
 from .tracing import refuse_where
 
 GRIDS = ("image_grid_thw", "video_grid_thw")
@@ -32,6 +34,8 @@ class OuterModel(StandIn):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         decoder = self.layer.get_decoder()
+        if _reads_last_rows(self.layer, decoder, args[0] if args else tokens_in(kwargs), kwargs):
+            kwargs[KEPT_ROWS] = kwargs["logits_to_keep"]
         refusal = _refusal(self.layer, decoder)
         # It makes positions for images, and for embeddings from those of an earlier call.
         makes_positions = hasattr(self.layer, "get_rope_index") and any(
@@ -98,6 +102,19 @@ def refuse_right_padding(keywords: dict[str, Any]) -> None:
             "attention_mask ends in padding, which generate would continue; "
             "expected left padding, as a tokenizer gives with padding_side='left'",
         )
+
+
+def _reads_last_rows(model: Any, decoder: Any, tokens: object, given: dict[str, Any]) -> bool:
+    """Whether nobody sees more of a long prompt's hidden states than the head does."""
+    return (
+        not torch.compiler.is_compiling()
+        and isinstance(tokens, Tensor)
+        and tokens.shape[1:2].numel() > 1
+        and type(kept := given.get("logits_to_keep")) is int
+        and kept > 0
+        and hasattr(model, "lm_head")
+        and all(map(is_blind_to_cuts, (model.base_model, decoder)))
+    )
 
 
 def _refusal(model: nn.Module, decoder: nn.Module) -> str | None:

@@ -19,6 +19,7 @@ _KINDS = {
     "int8 quantizer": "quantizing.quantizer:Int8Quantizer",
     "decoder": "qwen3_5.decoder:FusedDecoder",
     "gated delta": "qwen3_5.linear_attention:FusedForward",
+    "attention": "qwen3_5.full_attention:FusedAttention",
     "norm": "qwen3_5.norms:FusedNorm",
     "plain norm": "qwen3_5.norms:FusedPlainNorm",
     "gated norm": "qwen3_5.norms:FusedGatedNorm",

@@ -21,6 +21,7 @@ CONFIGS = {
 }
 #: Each gated delta layer -> the name of its config.
 MIXERS = {f"{model}GatedDeltaNet": config for model, config in CONFIGS.items()}
+_ATTENTIONS = frozenset(f"{model}Attention" for model in CONFIGS)
 #: The other delta-rule layers -> why the operators cannot run them.
 REFUSED = dict.fromkeys(
     ("KimiLinearDeltaAttention", "BailingHybridDeltaAttention", "Glm5NextTextLinearAttention"),
@@ -40,6 +41,10 @@ NORM_STAND_INS: dict[str, type[StandIn]] = {
 
 def has_own_matmuls(module: nn.Module) -> bool:
     return class_name(module).endswith(("Attention", "Experts", "TopKRouter"))
+
+
+def is_attention(module: nn.Module) -> bool:
+    return class_name(module) in _ATTENTIONS
 
 
 def is_mixer(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Making every layer of a decoder see the same sequences and the same padding."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers.masking_utils import create_masks_for_generate
 
 from ..patching.arguments import unknown_arguments
 from ..patching.call import Call
+from ..patching.chunks import can_cut, run_in_chunks
 from ..patching.decoder import DecoderStandIn
 from ..patching.layout import Layout
 from ..patching.modules import is_stock
@@ -18,11 +20,11 @@ from ..patching.stand_in import lost_stand_in, restore_stand_in, stand_in_of
 from ..patching.tokenwise import is_blind_to_cuts
 from ..patching.tracing import is_opaque, may_hold
 from ..patching.wrappers import is_sharded
+from .chunks import chunk_size
 from .classes import is_mixer
-from .full_attention import attention_masks
 from .linear_attention import reason_for_stock, stock_heeds_packing
+from .masks import LINEAR, has_indexer, packed_masks, reaches, takes_reaches
 
-_LINEAR = "linear_attention"
 #: Enough rows for the matmuls, and few enough that their square is cheap.
 _GROUP_TOKENS = 512
 
@@ -38,7 +40,7 @@ class FusedDecoder(DecoderStandIn):
     def cannot_pack(self, call: Call, layout: Layout) -> str | None:
         if getattr(call.config, "ple_layer_ids", None):
             return "ple_layer_ids"
-        if _has_indexer(call) and len(call.tokens) > 1:
+        if has_indexer(call) and len(call.tokens) > 1:
             return "an indexer, in several rows"
         if (
             call.attention not in ("sdpa", "eager", "flex_attention")
@@ -49,7 +51,7 @@ class FusedDecoder(DecoderStandIn):
             return "a kind of attention that has no mask"
         if layout.valid is not None and not call.has_prepared_mask and not _takes_our_masks(call):
             # These tell sequences apart by bounds or by positions, and then read no mask.
-            has_bounds = _has_indexer(call) or "flash" in call.attention
+            has_bounds = has_indexer(call) or "flash" in call.attention
             if not has_bounds or may_hold(layout.gap_ends()):
                 return "padding, in this kind of attention"
         return None if stock_heeds_packing(self.layer.device) else self._unfused(call)
@@ -65,9 +67,16 @@ class FusedDecoder(DecoderStandIn):
 
     def run_batch(self, call: Call, layout: Layout) -> Any:
         is_long_pack = layout.starts is not None and call.tokens.shape[1] > _GROUP_TOKENS
-        if is_long_pack and _is_better_in_groups(call):
+        if is_long_pack and not takes_reaches(call, layout) and _is_better_in_groups(call):
             return run_in_groups(call, layout, self._run_whole, _GROUP_TOKENS)
+        size = chunk_size(call) if layout.starts is None else None
+        if size and takes_reaches(call, layout) and can_cut(call):
+            return run_in_chunks(call, size, partial(self._run_chunk, layout))
         return self._run_whole(call, layout)
+
+    def _run_chunk(self, whole: Layout, call: Call) -> Any:
+        valid = None if whole.valid is None else whole.valid[:, : call.mask.shape[1]]
+        return self._run_whole(call, Layout(None if valid is None or valid.all() else valid))
 
     def _run_whole(self, call: Call, layout: Layout) -> Any:
         changes: dict[str, Any] = {}
@@ -92,18 +101,14 @@ class FusedDecoder(DecoderStandIn):
         return None
 
 
-def _has_indexer(call: Call) -> bool:
-    return hasattr(call.config, "indexer_n_heads")
-
-
 def _covers_attention(call: Call) -> bool:
-    return all(call.mask.get(k) is not None for k in call.config.layer_types if k != _LINEAR)
+    return all(call.mask.get(k) is not None for k in call.config.layer_types if k != LINEAR)
 
 
 def _is_better_in_groups(call: Call) -> bool:
-    """Eager attention and Qwen4's score every pair of a row's tokens, whatever the mask."""
+    """Stock eager attention and Qwen4's score every pair of a row's tokens, whatever the mask."""
     decoder = call.decoder
-    if not (_has_indexer(call) or call.attention == "eager") or is_opaque(call.tokens):
+    if not (has_indexer(call) or call.attention == "eager") or is_opaque(call.tokens):
         return False
     # DDP takes a weight's gradient from only one reentrant checkpoint.
     checkpoint = getattr(decoder.layers[0], "_gradient_checkpointing_func", None)
@@ -116,7 +121,7 @@ def _is_better_in_groups(call: Call) -> bool:
 
 def _takes_our_masks(call: Call) -> bool:
     is_causal = call.option("is_causal", True)
-    return call.attention in ("sdpa", "eager") and not _has_indexer(call) and is_causal
+    return call.attention in ("sdpa", "eager") and not has_indexer(call) and is_causal
 
 
 def _packing_keywords(call: Call, layout: Layout) -> dict[str, Any]:
@@ -137,17 +142,19 @@ def _packing_keywords(call: Call, layout: Layout) -> dict[str, Any]:
 def _masks(call: Call, layout: Layout) -> Any:
     """What the stock decoder gets as its `attention_mask`."""
     mask, valid, length = call.mask, layout.valid, call.tokens.shape[1]
-    linear = {_LINEAR: None if valid is None else valid[:, -length:]}
+    linear = {LINEAR: None if valid is None else valid[:, -length:]}
     if call.has_prepared_mask:
         for each in prepared_masks(call) if length > 1 else ():
             refuse_branches(call, each)
         if isinstance(mask, Mapping):
-            return dict(mask) | (linear if mask.get(_LINEAR) is None else {})
-        if prepared_masks(call) and _has_indexer(call):
+            return dict(mask) | (linear if mask.get(LINEAR) is None else {})
+        if prepared_masks(call) and has_indexer(call):
             raise ValueError("attention_mask is 4-D, and this model's indexer takes a 2-D one")
         return dict.fromkeys(call.config.layer_types, mask) | linear
-    if _takes_our_masks(call) and (masks := attention_masks(call, layout)) is not None:
-        return masks | linear
+    if takes_reaches(call, layout):
+        return reaches(call, layout) | linear
+    if layout.starts is not None and _takes_our_masks(call):
+        return packed_masks(call, layout) | linear
     if layout.starts is not None or mask is None:
         return None
     if length == 1 and valid is not None and may_hold(~valid[:, -1]):

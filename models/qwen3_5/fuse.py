@@ -8,10 +8,11 @@ from ..patching.classes import class_name
 from ..patching.fallbacks import Fallbacks
 from ..patching.outer import install_around, tell_of_foreign
 from ..patching.pickles import moved_names
-from .classes import NORM_STAND_INS, has_own_matmuls, is_decoder, is_mixer
+from .classes import NORM_STAND_INS, has_own_matmuls, is_attention, is_decoder, is_mixer
 from .decoder import FusedDecoder
+from .full_attention import FusedAttention
 from .linear_attention import FusedForward
-from .self_check import check_mixers, check_norms
+from .self_check import check_attention, check_mixers, check_norms
 
 __getattr__ = moved_names(__name__)
 
@@ -19,11 +20,14 @@ __getattr__ = moved_names(__name__)
 def fuse(model: nn.Module, strict: bool = False) -> None:
     check_mixers(model)
     check_norms(model)
+    check_attention(model)
     fallbacks = Fallbacks(strict)
     tell_of_foreign(model, lambda module: is_mixer(module) or is_decoder(module), fallbacks)
     for module in model.modules():
         if is_mixer(module):
             FusedForward.install(module, fallbacks)
+        elif is_attention(module):
+            FusedAttention.install(module, fallbacks)
         elif stand_in := NORM_STAND_INS.get(class_name(module)):
             stand_in.install(module, fallbacks)
         elif has_own_matmuls(module):

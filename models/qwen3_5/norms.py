@@ -45,19 +45,26 @@ class FusedGatedNorm(StandIn):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         norm = self.layer
-        usual = not kwargs and len(args) == 2 and args[1] is not None and norm.activation == "silu"
+        usual = not kwargs and len(args) == 2 and args[1] is not None
+        sigmoid = usual and norm.activation == "sigmoid" and runs_cpu_kernels(args[0])
+        usual = usual and (sigmoid or norm.activation == "silu")
         if not usual or not can_fuse(self, args[0], norm.weight, args[1]):
             return self.stock(*args, **kwargs)
-        return fused_norm(args[0], norm.weight, args[1], norm.variance_epsilon, 0.0)
+        return fused_norm(args[0], norm.weight, args[1], norm.variance_epsilon, 0.0, sigmoid)
 
 
 def fused_norm(
-    x: Tensor, weight: Tensor | None, gate: Tensor | None, eps: float = 0.0, offset: float = 0.0
+    x: Tensor,
+    weight: Tensor | None,
+    gate: Tensor | None,
+    eps: float = 0.0,
+    offset: float = 0.0,
+    sigmoid: bool = False,
 ) -> Tensor:
     if not torch.is_grad_enabled():
-        return gated_norm(x, weight, gate, eps, offset)
+        return gated_norm(x, weight, gate, eps, offset, sigmoid)
     with differentiable_twice():
-        return gated_norm(x, weight, gate, eps, offset)
+        return gated_norm(x, weight, gate, eps, offset, sigmoid)
 
 
 def can_fuse(stand_in: StandIn, x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:

@@ -62,7 +62,9 @@ def fused_calls(call):
     with torch.profiler.profile() as profile:
         call()
     kernels = ("prefillkit::_gated_delta", "prefillkit::_sparse_attention")
-    return sum(event.name.startswith(kernels) for event in profile.events())
+    return sum(
+        event.name().startswith(kernels) for event in profile.profiler.kineto_results.events()
+    )
 
 
 def largest_allocation(call):

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from ....models.deepseek_v4 import TINY_SETTINGS
 from ....models.deepseek_v4.attention import skipped_modules
-from ....models.deepseek_v4.chunks import can_cut, chunk_size, run_in_chunks
+from ....models.deepseek_v4.chunks import chunk_size
 from ....models.deepseek_v4.connections import FusedHead, run_layer
 from ....models.deepseek_v4.decoder import COUNTS_PADDING
 from ....models.deepseek_v4.fuse import fuse
 from ....models.deepseek_v4.masks import has_compressors
 from ....models.patching.call import Call
+from ....models.patching.chunks import can_cut, run_in_chunks
 from ....models.patching.modules import can_skip
 from ....models.patching.stand_in import stand_in_of
 from ...replica import Replica

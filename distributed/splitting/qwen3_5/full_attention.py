@@ -9,7 +9,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.bias import causal_lower_right
 from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb, repeat_kv
 
-from ....models.qwen3_5.full_attention import QUERY_TILE
+from ....models.qwen3_5.attend import QUERY_TILE
 from ..family import Prefill
 
 

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 import prefillkit
 from prefillkit import FallbackWarning
 from prefillkit.models.caches import CACHE_KEYWORD
-from prefillkit.models.qwen3_5 import decoder, full_attention
+from prefillkit.models.qwen3_5 import attend, decoder
 from tests.models.qwen3_5.tiny import assert_same_gradients, gradients, logits
 from tests.models.qwen3_5.tiny import no_grad as no_grad
 from tests.models.tiny import (
@@ -50,11 +50,17 @@ def apart(family, **changes):
     return alone(build(family, **changes) if changes else stock(family), TOKENS, LENGTHS)
 
 
-@pytest.fixture(params=["one mask", "a sequence at a time"])
+def without_the_kernel(monkeypatch):
+    """As on an accelerator: torch's attention, a sequence at a time."""
+    monkeypatch.setattr(attend, "_torch_is_faster", lambda _: True)
+    monkeypatch.setattr(attend, "SMALL_MASK", 0)
+    monkeypatch.setattr(attend, "QUERY_TILE", 7)
+
+
+@pytest.fixture(params=["the kernel", "torch"])
 def either_attention(request, monkeypatch):
-    if request.param != "one mask":
-        monkeypatch.setattr(full_attention, "_SMALL_MASK", 0)
-        monkeypatch.setattr(full_attention, "QUERY_TILE", 7)
+    if request.param == "torch":
+        without_the_kernel(monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore::prefillkit.FallbackWarning")

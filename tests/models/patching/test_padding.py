@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefillkit.models.caches import CACHE_KEYWORD
-from prefillkit.models.qwen3_5 import full_attention
 from tests.models.patching.test_packing import either_attention as either_attention
+from tests.models.patching.test_packing import without_the_kernel
 from tests.models.qwen3_5.tiny import assert_same_gradients, gradients, logits, rolls_back
 from tests.models.qwen3_5.tiny import no_grad as no_grad
 from tests.models.tiny import (
@@ -56,14 +56,17 @@ def test_padding_anywhere(family, either_attention):
 
 
 @settings(max_examples=15)
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(0, 99), st.booleans())
-def test_any_mask_in_any_calls(calls, seed, is_static):
+@given(
+    st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(0, 99), *[st.booleans()] * 2
+)
+def test_any_mask_in_any_calls(calls, seed, is_static, in_torch):
     tokens, model = ids(3, sum(calls), seed=seed), patched()
     mask = ids(*tokens.shape, seed=seed + 1) % 3 > 0
     mask[0, -1] = True
     cache = transformers.StaticCache(model.config, max_cache_len=40) if is_static else None
     with pytest.MonkeyPatch.context() as context, torch.no_grad():
-        context.setattr(full_attention, "_SMALL_MASK", 0)
+        if in_torch:
+            without_the_kernel(context)
         actual = in_calls(model, tokens, mask, calls, cache)[mask]
         assert_close(actual, without_padding(stock(), tokens, mask))
 
@@ -157,14 +160,13 @@ def test_it_compiles():
 
 
 @pytest.mark.parametrize("padded", [0, 1500, 2999])
-def test_one_masked_token_makes_no_mask_of_tokens_squared(padded):
+def test_one_masked_token_makes_no_mask_of_tokens_squared(padded, either_attention):
     model, tokens = patched(), ids(1, 3000)
     mask = (torch.arange(3000) != padded)[None]
     assert largest_allocation(lambda: model(tokens, mask, logits_to_keep=1)) < 3000 * 768 * 4.1
 
 
 def test_whatever_else_reads_the_mask_gets_its_values(monkeypatch):
-    monkeypatch.setattr(full_attention, "_SMALL_MASK", 0)
     functions, seen = transformers.AttentionInterface._global_mapping, []
     attend = functions["sdpa"]
 

@@ -31,14 +31,13 @@ def test_every_norm_and_mlp_is_fused(family, fused_calls):
             parameter += 0.3 * torch.randn_like(parameter)
     expected = model(ids(2, 9)).logits
     torch.testing.assert_close(prefillkit.patch(model)(ids(2, 9)).logits, expected, **CLOSE)
-    names = [
-        type(module).__name__
-        for module in model.modules()
-        if not vars(module).get("group_size") and vars(module).get("activation") != "sigmoid"
-    ]
-    # A norm may run several times, and an MLP's gate has no weight.
-    fused = {id(call if call[1] is None else call[1]) for call in fused_calls}
-    assert len(fused) == sum("RMSNorm" in name or "MLP" in name for name in names)
+    # Those of attention's heads join its rope.
+    modules = [module for name, module in model.named_modules() if ".self_attn." not in name]
+    kinds = [(type(each).__name__, each) for each in modules if not vars(each).get("group_size")]
+    weights = {id(module.weight) for name, module in kinds if "RMSNorm" in name}
+    assert weights <= {id(call[1]) for call in fused_calls}
+    gates = sum(call[1] is None and not call[5] for call in fused_calls)
+    assert gates == sum("MLP" in name for name, _ in kinds)
 
 
 def test_other_calls_take_the_stock_code(fused_calls):

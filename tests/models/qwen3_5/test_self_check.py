@@ -64,6 +64,7 @@ def add_a_counter(original):
         (f"{QWEN}.torch_chunk_gated_delta_rule", forget_the_state, "GatedDeltaNet"),
         (f"{CACHES}.LinearAttentionLayer.update_conv_state", add_a_counter, "GatedDeltaNet"),
         (f"{QWEN}.Qwen3_5RMSNorm._norm", lambda _: lambda self, x: x, "RMSNorm"),
+        (f"{QWEN}.rotate_half", lambda f: lambda x: -f(x), "Attention"),
     ],
 )
 def test_a_changed_layer_is_refused(target, change, subject, monkeypatch):

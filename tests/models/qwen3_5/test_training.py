@@ -57,8 +57,8 @@ def test_lora_runs_on_the_backward_kernels(patch_first):
     model = model if patch_first else prefillkit.patch(model)
     assert_same_gradients(gradients(model), gradients(with_lora(build())))
     kernels = backward_kernels(lambda: gradients(model))
-    # Three MLPs, and twelve norms less the first, before which nothing is trained.
-    assert [kernels[name] for name in ("conv1d_qkv", "gated_delta", "gated_norm")] == [2, 2, 13]
+    # Four gates, and nine norms apart from rope less the first, before which nothing is trained.
+    assert [kernels[name] for name in ("conv1d_qkv", "gated_delta", "gated_norm")] == [2, 2, 12]
 
 
 @pytest.mark.parametrize("family", LAYOUTS)

@@ -113,7 +113,9 @@ def kernel_calls(call):
     with torch.profiler.profile() as profile:
         call()
     kernels = ("prefillkit::_conv1d", "prefillkit::_gated_delta")
-    return sum(event.name.startswith(kernels) for event in profile.events())
+    return sum(
+        event.name().startswith(kernels) for event in profile.profiler.kineto_results.events()
+    )
 
 
 @pytest.fixture(autouse=True)

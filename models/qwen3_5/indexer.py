@@ -1,0 +1,73 @@
+"""Qwen4's choice of tokens for each query, without the scores of every query and block at once."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ... import ops
+from ..patching.classes import stock_class
+from .heads import Rotation, rotate_heads
+
+
+def counts_tokens(indexer: Any) -> bool:
+    """Earlier releases of transformers give the indexer a dense mask, and cache other states."""
+    return hasattr(_modelling(indexer), "prepare_compression_groups")
+
+
+@torch.no_grad()
+def choose_tokens(
+    indexer: Any, hidden: Tensor, rotation: Rotation, counts: Tensor, cache: Any
+) -> Tensor | None:
+    """[B, T, K] columns, with -1 for none. None if the budget covers all that each query sees."""
+    (batch, length), size = hidden.shape[:2], indexer.compress_ratio
+    heads = indexer.index_qk_proj(hidden).unflatten(2, (-1, indexer.index_head_dim))
+    keys = _block_keys(indexer, heads[:, :, -1], rotation, counts, cache)
+    counts = torch.atleast_2d(counts)
+    steps = counts[:, -length - 1 :].diff()
+    seen = counts[:, -length:] * (steps > 0)
+    # The counts jump where a packed sequence starts.
+    first, end = ((seen - 1) * (steps > 1)).cummax(1).values // size, seen // size
+    if (end - first).max() <= (most := indexer.token_budget // size):
+        return None
+
+    def columns_of(ranks: Tensor) -> Tensor:
+        found = torch.searchsorted(counts, ranks.contiguous(), right=True, out_int32=True)
+        # A static cache's counts begin with negative ones.
+        return found + (int(counts[0, 0]) - 1)
+
+    q = rotate_heads(heads[:, :, :-1], rotation, indexer.q_layernorm).flatten(0, 1)
+    blocks, weights = keys.shape[1], q.new_ones(q.shape[:2])
+    ranges = (
+        torch.stack([first, end.maximum(first)], 2) + torch.arange(batch)[:, None, None] * blocks
+    )
+    chosen = ops.index_topk(q, keys.flatten(0, 1).to(q.dtype), weights, ranges.flatten(0, 1), most)
+    # Its -1 reads the row that is added here.
+    table = columns_of(torch.arange(blocks * size).expand(batch, -1)).view(-1, size)
+    whole = pad(table, (0, 0, 0, 1), value=-1)[chosen].view(batch, length, -1)
+    tail = end[..., None] * size + torch.arange(size - 1)
+    tail = columns_of(tail.masked_fill(tail >= seen[..., None], -1).flatten(1))
+    return torch.cat([whole, tail.view(batch, length, size - 1)], 2)
+
+
+def _block_keys(indexer: Any, k: Tensor, rotation: Rotation, counts: Tensor, cache: Any) -> Tensor:
+    """[B, blocks, D], cached ones included. A block has the mean key and its first position."""
+    index, size = indexer.layer_idx, indexer.compress_ratio
+    parts = k, *(part.expand(len(k), -1, -1) for part in rotation)
+    tail = None if cache is None else cache.get_compression_tail(index)
+    cut = _modelling(indexer).prepare_compression_groups
+    groups, tail = cut(torch.cat(parts, 2), counts, group_size=size, tail=tail)
+    members, cos, sin = groups.split([part.shape[2] for part in parts], 3)
+    means = members.float().mean(2, keepdim=True).to(k.dtype)
+    keys = rotate_heads(means, (cos[:, :, 0], sin[:, :, 0]), indexer.k_layernorm)[:, :, 0]
+    if cache is not None:
+        keys = cache.update_compressed_states(
+            keys, index, counts, k.shape[1], group_size=size, tail=tail, groups=groups
+        )
+    return keys
+
+
+def _modelling(indexer: Any) -> Any:
+    return sys.modules[stock_class(indexer).__module__]
