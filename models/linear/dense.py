@@ -1,9 +1,11 @@
-"""Linear layers on the fastest fp32 matmul that torch has, where its own choice is slower.
+"""Linear layers on the fastest matmul, where torch's own choice is slower.
 
 Without a 16-bit kernel for the CPU, torch computes each output as a separate dot product, and on
-AVX-512 without BF16 it emulates those instructions. Either is several times slower than fp32. And
-on AMD chips with AVX-512, its MKL is slower than its oneDNN. All of these sum in fp32 and round
-once, so only the order of the sum differs.
+AVX-512 without BF16 it emulates those instructions. Either is several times slower than fp32. On
+AMD chips with AVX-512, its MKL is slower than its oneDNN. And its bf16 repacks the weight on every
+call. Our kernel takes the weights whose rows are dense. The rest, as in the backward pass, go to
+torch's best fp32 matmul. All of these sum in fp32 and round once, so only the order of the sum
+differs.
 
 oneDNN has two traps. It compiles code for each new shape and keeps it, at up to 1 MiB a shape, so
 it is given only a few numbers of tokens, padded with zeros. And it multiplies a weight that is not
@@ -11,7 +13,9 @@ dense in a scalar loop, a thousand times more slowly, so it is never given one.
 """
 
 import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +24,20 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 from ...ops import linear as kernels
+from ...ops.runtime.library.amx import torch_is_faster_in_bf16
+from ...ops.runtime.library.cpu import CpuBackend
 from ...ops.runtime.pytorch import gradients
 from ...ops.runtime.pytorch.registration import register
 from ...ops.runtime.torch_private import has_avx512, has_avx512_bf16, onednn_has, onednn_linear
+from ..backends import runs_cpu_kernels
 from ..patching.classes import stock_class
-from ..patching.derivatives import is_plain_tensor, needs_other_derivatives
+from ..patching.derivatives import is_exporting, is_plain_tensor, needs_other_derivatives
 from ..patching.stand_in import StandIn
 
 #: With fewer rows, a faster matmul saves less than it costs to call or to widen for.
 MIN_ROWS = 16
-#: For 16-bit weights, our kernel is the fastest within this range of rows. It widens as it goes.
-_FEW_ROWS = 4, 384
+#: Our kernel gains on fewer too, from this many products, but for a single row of bf16.
+_MIN_PRODUCTS = 1 << 20
 #: The weight is widened this many elements at a time, and the input this many rows. The matmul
 #: repacks both for each tile, so smaller ones are slower. These bound the copies at any size.
 _TILE_WEIGHTS, _TILE_ROWS = 1 << 22, 2048
@@ -66,6 +73,17 @@ def _mkl_is_slow() -> bool:
     )
 
 
+def _level() -> str:
+    # The first call of an operator says why the library or the level is not there.
+    with suppress(OSError, ValueError):
+        return CpuBackend().isa
+    return ""
+
+
+_LEVEL = _level()
+_HAS_BF16_DOTS = _LEVEL == "avx512bf16"
+#: Where our kernel is not known to keep up with torch's fp32, it only saves the widening.
+_MOST_ROWS = sys.maxsize if _LEVEL.startswith(("avx", "amx")) else 384
 _PREFERS_ONEDNN = _mkl_is_slow()
 _SLOW_DTYPES = _dtypes_without_a_kernel() + ((torch.float32,) if _PREFERS_ONEDNN else ())
 
@@ -74,10 +92,10 @@ def reroute_linears(model: nn.Module) -> None:
     for module in model.modules():
         # A subclass has a forward of its own, and an accelerator would only pay for the detour.
         if stock_class(module) is nn.Linear and all(p.is_cpu for p in module.parameters()):
-            Fp32Linear.install(module)
+            FastLinear.install(module)
 
 
-class Fp32Linear(StandIn):
+class FastLinear(StandIn):
     """Stands in for the forward of an `nn.Linear`."""
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -89,67 +107,112 @@ class Fp32Linear(StandIn):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, multiply: Any) -> Any:
         # Each is needed only for the other's gradient.
         ctx.save_for_backward(
             x if weight.requires_grad else None, weight if x.requires_grad else None
         )
         # autograd lets nobody write to a view that was made in here.
-        return _fp32_linear(x, weight, bias).detach()
+        return multiply(x, weight, bias=bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x, weight), rows = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1])
         # `create_graph=True` is rare, and only torch's own matmul takes it with every option.
-        is_recorded = torch.is_grad_enabled()
-        multiply: Any = linear if is_recorded else _fp32_linear
-        sum_over_tokens: Any = _plain_weight_gradient if is_recorded else _fp32_weight_gradient
+        is_plain = torch.is_grad_enabled() or grad.dtype not in _SLOW_DTYPES
+        multiply: Any = linear if is_plain else _fast_linear
+        sum_over_tokens: Any = _plain_weight_gradient if is_plain else _fp32_weight_gradient
         return (
             None if weight is None else multiply(grad, weight.T, None),
             None if x is None else sum_over_tokens(rows, x.flatten(0, -2)),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
         )
 
 
 def is_slow(*tensors: Tensor) -> bool:
-    """Whether torch is slow on these. Anything unusual is left to it, and it words any error."""
+    """Whether torch is slow on these."""
+    return tensors[0].dtype in _SLOW_DTYPES and are_ordinary(*tensors)
+
+
+def are_ordinary(*tensors: Tensor) -> bool:
+    """Anything unusual is left to torch, which words any error."""
     return (
-        tensors[0].dtype in _SLOW_DTYPES
-        and all(is_plain_tensor(t) and t.is_cpu and t.dtype == tensors[0].dtype for t in tensors)
+        all(is_plain_tensor(t) and t.is_cpu and t.dtype == tensors[0].dtype for t in tensors)
         and not needs_other_derivatives(*tensors)
         and not torch.is_autocast_enabled("cpu")
     )
 
 
+def kernel_is_faster(dtype: torch.dtype, rows: int) -> bool:
+    return _gains(dtype) and rows <= _MOST_ROWS
+
+
+def _gains(dtype: torch.dtype) -> bool:
+    has_dots = dtype == torch.bfloat16 and _HAS_BF16_DOTS and not torch_is_faster_in_bf16()
+    return has_dots or dtype in _SLOW_DTYPES
+
+
 def fastest_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _can_reroute(input, weight, bias):
         return linear(input, weight, bias)
-    multiply: Any = _Linear.apply if gradients.wanted(input, weight, bias) else _fp32_linear
-    output: Tensor = multiply(input, weight, bias)
+    return _with_gradients(input, weight, bias, _forward)
+
+
+def takes_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `fastest_linear` would call our kernel."""
+    return _can_reroute(x, weight, bias) and _suits_kernel(x, weight)
+
+
+def kernel_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Our kernel, whether or not it is the fastest, with gradients."""
+    return _with_gradients(x, weight, None, kernels.linear)
+
+
+def _with_gradients(
+    x: Tensor, weight: Tensor, bias: Tensor | None, multiply: Callable[..., Tensor]
+) -> Tensor:
+    if not gradients.wanted(x, weight, bias):
+        return multiply(x, weight, bias=bias)
+    output: Tensor = _Linear.apply(x, weight, bias, multiply)  # type: ignore[no-untyped-call]
     return output
 
 
 def _can_reroute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     return (
-        x.dtype in _SLOW_DTYPES
+        _gains(x.dtype)
         and x.dim() > 1
         and weight.dim() == 2
         and (bias is None or bias.shape == weight.shape[:1])
         and not x.is_nested
-        # With one output, widening the input takes longer than torch's product.
+        # With one output, preparing the input takes longer than torch's product.
         and len(weight) > 1
-        and x.numel() >= _fewest_rows(weight) * weight.shape[1] > 0
-        and x.shape[-1] == weight.shape[1]
-        and is_slow(*((x, weight) if bias is None else (x, weight, bias)))
+        and x.shape[-1] == weight.shape[1] > 0
+        and _has_rows(x, weight)
+        and are_ordinary(*((x, weight) if bias is None else (x, weight, bias)))
     )
 
 
-def _fewest_rows(weight: Tensor) -> int:
-    return _FEW_ROWS[0] if _is_read_in_place(weight) else MIN_ROWS
+def _has_rows(x: Tensor, weight: Tensor) -> bool:
+    rows = x.numel() // x.shape[-1]
+    if not _is_read_in_place(weight):
+        return rows >= MIN_ROWS and x.dtype in _SLOW_DTYPES
+    if rows >= MIN_ROWS:
+        return True
+    return rows * weight.numel() >= _MIN_PRODUCTS and (rows > 1 or x.dtype != torch.bfloat16)
 
 
 def _is_read_in_place(weight: Tensor) -> bool:
-    return weight.dtype != torch.float32 and weight.stride(1) == 1
+    return weight.stride(1) == 1 and runs_cpu_kernels(weight)
+
+
+def _suits_kernel(x: Tensor, weight: Tensor) -> bool:
+    return _is_read_in_place(weight) and x.shape[:-1].numel() <= _MOST_ROWS
+
+
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    is_traced = torch.compiler.is_compiling() or is_exporting()
+    return (_fast_linear if is_traced else _kernel)(x, weight, bias)
 
 
 def _allocate(x: Tensor, weight: Tensor) -> Tensor:
@@ -176,10 +239,10 @@ def _plain_weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, multiply: _Multiply) -> Tensor:
+    if _suits_kernel(x, weight):
+        return kernels.linear(x, weight, None, bias)
     if x.dtype == torch.float32:
         return multiply(x, weight, bias).contiguous()
-    if _is_read_in_place(weight) and x.shape[:-1].numel() <= _FEW_ROWS[1]:
-        return kernels.linear(x, weight, None, bias)
     output, bias = _allocate(x, weight), None if bias is None else bias.float()
     # In multiples of the matmul's own block of 32.
     size = min(max(_TILE_WEIGHTS // weight.shape[1] // 32, 1) * 32, _TILE_OUTPUTS)
@@ -224,5 +287,5 @@ def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 # Operators, so that torch.compile does not unroll the tiles.
-_fp32_linear = register("_fp32_linear", _kernel, _allocate)
+_fast_linear = register("_fast_linear", _kernel, _allocate)
 _fp32_weight_gradient = register("_fp32_weight_gradient", _gradient_kernel, _allocate_gradient)

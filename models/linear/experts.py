@@ -1,12 +1,18 @@
 """Routed experts that are held one by one, so that each can stay packed and live on one rank."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...ops.linear import listed_experts
 from ...ops.runtime.torch_private import own_modules, own_parameters
+from ..backends import runs_cpu_kernels
+from ..patching.derivatives import needs_gradients, suit_cpu_kernels
+from . import joined
+from .gate import gated, is_plain_silu
 from .packed import Format, PackedLinear, Shape
 
 #: DeepSeek's names for an expert's gate, up and down projections.
@@ -46,16 +52,47 @@ class WholeExperts(nn.Module):
     # Which experts run depends on the data.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def weighted_sum(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        return routed_sum(
-            hidden, choices, weights, self._run, lambda n: str(n) in own_modules(self)
-        )
+        held = own_modules(self)
+        may_fuse = joined.may_fuse(hidden) and are_routes(hidden, choices, weights)
+        if may_fuse and is_plain_silu(self.act_fn) and not needs_gradients(weights):
+            numbers, places = choices.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+            chosen = [held.get(str(number)) for number in numbers.tolist()]
+            if (found := _operands([each for each in chosen if each is not None])) is not None:
+                is_held = torch.tensor([each is not None for each in chosen])
+                places = (is_held.cumsum(0) - 1).where(is_held, -1)[places]
+                return listed_experts(hidden, places, weights, *found, self._limit())
+        return routed_sum(hidden, choices, weights, self._run, lambda n: str(n) in held)
+
+    def _limit(self) -> float:
+        return math.inf if self.limit is None else float(self.limit)
 
     def _run(self, number: int, rows: Tensor) -> Any:
         expert: Any = own_modules(self)[str(number)]
-        gate, up = expert.w1(rows), expert.w3(rows)
-        if self.limit is not None:
-            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        return expert.w2(self.act_fn(gate) * up)
+        gate, up, limit = expert.w1(rows), expert.w3(rows), self._limit()
+        if is_plain_silu(self.act_fn) and suit_cpu_kernels(gate, up) and runs_cpu_kernels(gate):
+            return expert.w2(gated(gate, up, limit))
+        return expert.w2(self.act_fn(gate.clamp(max=limit)) * up.clamp(-limit, limit))
+
+
+def _operands(experts: list[Any]) -> tuple[list[Tensor], list[Tensor | None]] | None:
+    """Their weights and scales, if one kernel call can stand for all their layers."""
+    found = [joined.quantised_operands(expert[name]) for expert in experts for name in MATRICES]
+    plain = [each for each in found if each is not None and each[2] is None]
+    if len(plain) < len(found) or len(set(map(joined.format_of, plain))) != 1:
+        return None
+    return [each[0] for each in plain], [each[1] for each in plain]
+
+
+def are_routes(hidden: Tensor, choices: Tensor, shares: Tensor) -> bool:
+    """Whether the kernels take these tokens, and their choices and shares."""
+    return (
+        suit_cpu_kernels(hidden, shares)
+        and choices.is_cpu
+        and choices.dtype in (torch.int32, torch.int64)
+        and hidden.dim() == choices.dim() == 2
+        and choices.shape == shares.shape
+        and len(choices) == len(hidden)
+    )
 
 
 def routed_sum(
@@ -70,12 +107,15 @@ def routed_sum(
     chosen, order = choices.flatten().sort(stable=True)
     numbers, counts = torch.unique_consecutive(chosen, return_counts=True)
     tokens, shares = order // choices.shape[1], weights.flatten()[order, None].to(total.dtype)
-    end = 0
-    for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
-        own, end = slice(end, end + count), end + count
+    sizes = counts.tolist()
+    own_tokens, own_shares = torch.split(tokens, sizes), torch.split(shares, sizes)
+    # The backward pass of gathering for one expert would fill a gradient for every token.
+    rows = torch.split(hidden.index_select(0, tokens), sizes) if needs_gradients(hidden) else None
+    for place, number in enumerate(numbers.tolist()):
         if has_expert(number):
-            output = run(number, hidden.index_select(0, tokens[own]))
-            total.index_add_(0, tokens[own], output * shares[own])
+            own = own_tokens[place]
+            output = run(number, hidden.index_select(0, own) if rows is None else rows[place])
+            total.index_add_(0, own, output * own_shares[place])
     return total
 
 

@@ -10,14 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...ops import linear as kernels
+from ...ops.linear.reference import ROTATED, rotate
 from ...ops.runtime.torch_private import own_parameters
-from ..patching.derivatives import needs_other_derivatives, with_plain_backward
+from ..patching.derivatives import needs_gradients, needs_other_derivatives, with_plain_backward
 from ..patching.pickles import PickledByKind
 from ..patching.stand_in import remove_stand_in
 from .dense import fastest_linear
-from .experts import routed_sum
-from .int8_plain import BLOCK, int8_linear, rotate, round_rows
+from .experts import are_routes, routed_sum
+from .gate import gated, silu_limit
 from .int8_view import FloatView
+from .joined import may_fuse
 
 
 class Int8Weight(PickledByKind, nn.Module):
@@ -56,7 +59,7 @@ class Int8Weight(PickledByKind, nn.Module):
             )
         if torch.is_autocast_enabled("cpu"):
             x = x.to(torch.get_autocast_dtype("cpu"))
-        output: Tensor = with_plain_backward(int8_linear, _backward, x, codes, scales, bias)
+        output: Tensor = with_plain_backward(kernels.linear, _backward, x, codes, scales, bias)
         return output
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -98,6 +101,9 @@ class Int8Linear(Int8Weight, nn.Linear):
         groups = zip(input.unbind(-2), range(0, self.out_features, size), strict=True)
         return torch.stack([self.multiply(x, slice(n, n + size), None) for x, n in groups], -2)
 
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.codes, self.scales, self.bias
+
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """For code that asks its dtype, or multiplies by it without calling this module."""
@@ -137,13 +143,22 @@ class Int8Experts(PickledByKind, nn.Module):
     # Which experts run depends on the data.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        # The number after the last expert's stands for none.
-        has_expert = self.num_experts.__ne__
-        total = routed_sum(hidden_states, top_k_index, top_k_weights, self._run, has_expert)
+        routes, limit = (hidden_states, top_k_index, top_k_weights), silu_limit(self, self.stock)
+        may_be_fused = limit is not None and may_fuse(hidden_states) and are_routes(*routes)
+        if may_be_fused and not needs_gradients(top_k_weights):
+            first, down = self.gate_up_proj, self.down_proj
+            weights = *first.codes.chunk(2, 1), down.codes, *first.scales.chunk(2, 1), down.scales
+            total = kernels.routed_experts(*routes, *weights, limit=limit)  # type: ignore[arg-type,misc]
+        else:
+            # The number after the last expert's stands for none.
+            total = routed_sum(*routes, partial(self._run, limit), self.num_experts.__ne__)
         return total.to(hidden_states.dtype)
 
-    def _run(self, number: int, rows: Tensor) -> Tensor:
-        if self.has_gate:
+    def _run(self, limit: float | None, number: int, rows: Tensor) -> Tensor:
+        if limit is not None:
+            gate, up = self._project("gate_up_proj", number, rows).chunk(2, -1)
+            rows = gated(gate, up, limit)
+        elif self.has_gate:
             rows = self.stock._apply_gate(self, self._project("gate_up_proj", number, rows))
         else:
             rows = self.act_fn(self._project("up_proj", number, rows))
@@ -159,8 +174,9 @@ def _rounded(weight: Tensor) -> tuple[Tensor, Tensor]:
     """Codes and scales. They are ordinary tensors even in inference mode, as the weight was."""
     *rows, columns = weight.shape
     with torch.inference_mode(False), torch.no_grad():
-        codes = weight.new_empty(*rows, columns + -columns % BLOCK, dtype=torch.int8)
+        codes = weight.new_empty(*rows, columns + -columns % ROTATED, dtype=torch.int8)
         scales = weight.new_empty(rows, dtype=torch.float32)
+        round_rows = kernels.round_rows if weight.is_cpu else kernels.reference.round_rows
         if not weight.is_meta:
             for part in range(len(weight)) if weight.dim() == 3 else [slice(None)]:
                 codes[part], scales[part] = round_rows(weight[part])

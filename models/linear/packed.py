@@ -58,22 +58,22 @@ class PackedLinear(nn.Module):
         self.register_parameter("bias", None)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.codes.dtype != torch.uint8:
-            raise RuntimeError(f"packed weights were cast to {self.codes.dtype}: load them again")
-        if needs_gradients(x):
+        codes, scales, bias = self.operands()
+        if needs_gradients(*([x] if bias is None else [x, bias])):
             raise RuntimeError("packed weights have no backward pass: run under torch.no_grad()")
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         multiply = linear if x.is_cpu else reference.linear
-        codes, scales = self.codes.view(self.format.codes), self.scales.view(self.format.scales)
         if self.n_groups is None:
-            output: Tensor = multiply(x.reshape(-1, x.shape[-1]), codes, scales)
-        else:
-            inputs = x.reshape(-1, self.n_groups, x.shape[-1]).unbind(1)
-            weights = codes.chunk(self.n_groups), scales.chunk(self.n_groups)
-            output = torch.stack([multiply(*g) for g in zip(inputs, *weights, strict=True)], dim=1)
-        output = output.view(*x.shape[:-1], output.shape[-1])
-        return output if self.bias is None else output + self.bias
+            return multiply(x, codes, scales, bias)
+        groups = x.unbind(-2), codes.chunk(self.n_groups), scales.chunk(self.n_groups)
+        output = torch.stack([multiply(*group) for group in zip(*groups, strict=True)], dim=-2)
+        return output if bias is None else output + bias
+
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        if self.codes.dtype != torch.uint8:
+            raise RuntimeError(f"packed weights were cast to {self.codes.dtype}: load them again")
+        return self.codes.view(self.format.codes), self.scales.view(self.format.scales), self.bias
 
     def extra_repr(self) -> str:
         kind = "FP4" if self.format.codes == FP4 else "FP8"

@@ -11,8 +11,9 @@ _MODELS = "prefillkit.models."
 #: Pickles hold these keys, so none may change or go.
 _KINDS = {
     "outer model": "patching.outer:OuterModel",
-    "linear": "linear.dense:Fp32Linear",
+    "linear": "linear.dense:FastLinear",
     "matmuls": "linear.matmuls:Fp32Matmuls",
+    "experts": "linear.stacked:FusedExperts",
     "int8 weight": "linear.int8:Int8Weight",
     "int8 linear": "linear.int8:Int8Linear",
     "int8 experts": "linear.int8:Int8Experts",

@@ -4,6 +4,7 @@ from torch import nn
 
 from ..linear.dense import reroute_linears
 from ..linear.matmuls import Fp32Matmuls
+from ..linear.stacked import FusedExperts
 from ..patching.classes import class_name
 from ..patching.fallbacks import Fallbacks
 from ..patching.outer import install_around, tell_of_foreign
@@ -32,7 +33,8 @@ def fuse(model: nn.Module, strict: bool = False) -> None:
             stand_in.install(module, fallbacks)
         elif has_own_matmuls(module):
             if all(parameter.is_cpu for parameter in module.parameters()):
-                Fp32Matmuls.install(module)
+                is_experts = class_name(module).endswith("Experts")
+                (FusedExperts if is_experts else Fp32Matmuls).install(module)
         elif is_decoder(module):
             FusedDecoder.install(module, fallbacks)
     install_around(model, is_decoder)

@@ -15,6 +15,7 @@ from prefillkit import FallbackWarning, ops, patch, unpatch
 from prefillkit.distributed import generate_speculative
 from prefillkit.models import versions
 from prefillkit.models.deepseek_v4 import selection
+from prefillkit.ops.runtime.library.selection import load_backend
 from tests.distributed.deepseek import (
     DYNAMIC_ROPE,
     SLIDING,
@@ -66,7 +67,10 @@ def test_index_ties_go_to_the_lower_row(has_kernels, monkeypatch):
         assert_same(logits, stock(index_n_heads=1)(ids).logits)
 
 
-def test_no_tensor_grows_with_the_square_of_the_prompt():
+def test_no_tensor_grows_with_the_square_of_the_prompt(monkeypatch):
+    # So that every workspace counts, and not only those too large to keep.
+    monkeypatch.setattr(load_backend("cpu"), "_kept", None)
+
     def largest(model, length):
         with torch.profiler.profile(profile_memory=True) as profile:
             model(tokens(1, length), logits_to_keep=1)
@@ -196,7 +200,7 @@ def test_prefill_and_decode_run_the_fused_kernels():
         calls = kernel_calls(lambda ids=ids: patched()(ids, cache=cache))
         assert [calls[name] for name in names] == [7, 6, 3]
         assert calls["norm_rope"] == 13
-        assert calls["aten::index_add_"] >= 6, "the experts run one at a time"
+        assert calls["routed_experts"] == 3 or calls["aten::index_add_"] >= 6
 
 
 def test_at_flashs_indexer_only_near_ties_differ(monkeypatch):

@@ -1,4 +1,4 @@
-"""The Linear layers that `patch` installs, which take the fastest fp32 matmul."""
+"""The Linear layers that `patch` installs, which take the fastest matmul."""
 
 import copy
 import os
@@ -15,6 +15,8 @@ HALVES = (torch.bfloat16, torch.float16)
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch):
     monkeypatch.setattr(dense, "_SLOW_DTYPES", HALVES)
+    monkeypatch.setattr(dense, "_HAS_BF16_DOTS", False)
+    monkeypatch.setattr(dense, "_MOST_ROWS", 384)
     torch.manual_seed(0)
     with torch.no_grad():
         yield
@@ -67,6 +69,7 @@ def onednn_calls(monkeypatch):
     monkeypatch.setattr(dense, "_SLOW_DTYPES", (*HALVES, torch.float32))
     monkeypatch.setattr(dense, "_PREFERS_ONEDNN", True)
     monkeypatch.setattr(dense, "_MIN_ONEDNN_WEIGHTS", 0)
+    monkeypatch.setattr(dense, "_MOST_ROWS", 0)
     calls, multiply = [], dense._onednn
     monkeypatch.setattr(dense, "_onednn", lambda *a: (calls.append(a), multiply(*a))[1])
     return calls
@@ -113,7 +116,7 @@ def test_onednn_can_be_switched_off(onednn_calls, monkeypatch):
 
 def test_padded_results_suit_the_compiler(onednn_calls):
     x, weight, grad = torch.randn(70, 24), torch.randn(20, 24), torch.randn(70, 20)
-    torch.library.opcheck(dense._fp32_linear, (x, weight, None))
+    torch.library.opcheck(dense._fast_linear, (x, weight, None))
     torch.library.opcheck(dense._fp32_weight_gradient, (grad, x))
     assert onednn_calls
 
@@ -191,8 +194,8 @@ def test_it_compiles_to_one_operator():
         x = torch.randn(rows, 24).bfloat16()
         assert torch.equal(compiled(x), widened(x))
     (graph,) = graphs
-    assert "prefillkit._fp32_linear" in graph.code
-    torch.library.opcheck(dense._fp32_linear, (x, widened.weight.data, widened.bias.data))
+    assert "prefillkit._fast_linear" in graph.code
+    torch.library.opcheck(dense._fast_linear, (x, widened.weight.data, widened.bias.data))
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ MATMULS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::_grouped_mm"}
 @pytest.fixture(autouse=True)
 def on_any_cpu(monkeypatch):
     monkeypatch.setattr(dense, "_SLOW_DTYPES", (torch.bfloat16,))
+    # As for a long prompt, at a level where the kernel takes only short ones.
+    monkeypatch.setattr(dense, "_MOST_ROWS", 0)
 
 
 def matmul_dtypes(model, tokens):
@@ -63,4 +65,4 @@ def test_decode_keeps_torchs_matmul():
     model = prefillkit.patch(build("Qwen3_5Moe")).bfloat16()
     with torch.profiler.profile() as profile:
         model(ids(1, 1))
-    assert not any(event.name == "prefillkit::_fp32_linear" for event in profile.events())
+    assert not any(event.name == "prefillkit::_linear" for event in profile.events())

@@ -14,6 +14,8 @@ from tests.models.qwen3_5.tiny import CLOSE, FAMILIES, build, ids
 def fused_calls(monkeypatch):
     calls, operator = [], fused_norms.gated_norm
     monkeypatch.setattr(fused_norms, "gated_norm", lambda *a: (calls.append(a), operator(*a))[1])
+    # On some chips the matmul would take the gates.
+    monkeypatch.setattr("prefillkit.models.qwen3_5.mlp.project_gated", lambda *_: None)
     with torch.no_grad():
         yield calls
 
