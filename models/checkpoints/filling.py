@@ -30,6 +30,9 @@ class Cut:
         return spans
 
 
+_WHOLE = Cut(0, 0, 1)
+
+
 def fill(
     model: nn.Module,
     weights: Mapping[str, Weight],
@@ -44,11 +47,13 @@ def fill(
         module = model.get_submodule(path)
         if isinstance(module, PackedLinear) and leaf != "bias":
             if leaf == "codes":
-                _fill_packed(module, weights[f"{path}.weight"], cuts.get(f"{path}.weight"))
+                name = f"{path}.weight"
+                _fill_packed(module, weights[name], cuts.get(name, _WHOLE))
         elif leaf in STACKS:
             _fill_stack(tensor, names[0], weights, cuts.get(names[0]))
         else:
-            _copy(next(weights[n] for n in names if n in weights), tensor, cuts.get(names[0]))
+            weight = next(weights[name] for name in names if name in weights)
+            _copy(weight, tensor, cuts.get(names[0], _WHOLE))
         advance(tensor.nbytes)
 
 
@@ -73,26 +78,21 @@ def _allocate(model: nn.Module, device: torch.device) -> list[tuple[Tensor, list
     return allocated
 
 
-def _copy(weight: Weight, target: Tensor, cut: Cut | None) -> None:
-    if cut is None:
-        return weight.copy_to(target)
+def _copy(weight: Weight, target: Tensor, cut: Cut) -> None:
     offset = 0
     for start, length in cut.spans(weight.shape[cut.dim]):
         weight.copy_to(target.narrow(cut.dim, offset, length), *_corner(cut, start))
         offset += length
-    return None
 
 
-def _fill_packed(linear: PackedLinear, weight: Weight, cut: Cut | None) -> None:
-    if cut is None:
-        return weight.copy_packed_to(linear)
+def _fill_packed(linear: PackedLinear, weight: Weight, cut: Cut) -> None:
     [(start, _)] = cut.spans(weight.shape[cut.dim])
-    return weight.copy_packed_to(linear, *_corner(cut, start))
+    weight.copy_packed_to(linear, *_corner(cut, start))
 
 
 def _fill_stack(stack: Tensor, name: str, weights: Mapping[str, Weight], cut: Cut | None) -> None:
     module, _, leaf = name.rpartition(".")
-    cut = cut and Cut(cut.dim - 1, cut.rank, cut.size)
+    cut = Cut(cut.dim - 1, cut.rank, cut.size) if cut else _WHOLE
     for number, expert in enumerate(stack):
         for matrix, target in zip(STACKS[leaf], expert.chunk(len(STACKS[leaf])), strict=True):
             _copy(weights[f"{module}.{number}.{matrix}.weight"], target, cut)

@@ -38,11 +38,8 @@ class Weight:
     def packed_format(self) -> Format | None:
         """The format, provided that the kernel reads it and the weight starts with a block."""
         format = self.format
-        return (
-            format
-            if format and format.has_kernel() and self.first_row % format.block[0] == 0
-            else None
-        )
+        fits = format and format.has_kernel() and self.first_row % format.block[0] == 0
+        return format if fits else None
 
     def copy_to(self, target: Tensor, row: int = 0, column: int = 0) -> None:
         """Fill `target` with the values from this row and column on."""
