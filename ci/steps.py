@@ -12,9 +12,6 @@ from .logins import redacted
 _CREDENTIALS = ("TWINE_", "ACTIONS_ID_TOKEN_")
 _TAIL_LINES = 40
 
-#: The title and seconds of each stage that has finished.
-stage_times: list[tuple[str, float]] = []
-
 
 class ReleaseError(Exception):
     """The release cannot go on. The message says why, and what to do."""
@@ -25,9 +22,7 @@ def stage(title: str) -> Iterator[None]:
     print(f"==== {title}", flush=True)
     start = time.monotonic()
     yield
-    seconds = time.monotonic() - start
-    stage_times.append((title, seconds))
-    print(f"==== {title}: done in {seconds:.0f} s", flush=True)
+    print(f"==== {title}: done in {time.monotonic() - start:.0f} s", flush=True)
 
 
 def warn(text: str) -> None:

@@ -13,8 +13,8 @@ from ..build.source import ROOT, Source
 from ..emulators.aclnn.headers import caller_headers
 from ..gates.clean_room import clean_room
 from ..publish.attachments import write_attachments
+from ..publish.install_back import rehearse
 from ..publish.local_index import local_index
-from ..publish.rehearsal import rehearse
 from ..publish.upload import Release
 from ..steps import ReleaseError, run, stage
 from ..variants import this_machine, variant_named

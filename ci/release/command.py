@@ -14,7 +14,7 @@ from ..publish.extras import extras_to_drop
 from ..publish.github import fetch_history
 from ..publish.index import Index
 from ..publish.preflight import Plan, preflight
-from ..steps import ReleaseError, stage_times
+from ..steps import ReleaseError
 from ..toolchains import ToolchainError
 from ..variants import Variant, all_machines, all_variants, this_machine, variant_named
 from .baseline import Previous, merge_base
@@ -240,6 +240,4 @@ def main(session: str, *arguments: str) -> int:
         sys.stdout.flush()
         print(f"error: {error}", file=sys.stderr)
         return 1
-    if arguments or session != "release":
-        print("\n".join(["", *(f"{seconds:6.0f} s  {title}" for title, seconds in stage_times)]))
     return 0

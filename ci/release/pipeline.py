@@ -16,9 +16,8 @@ from ..previous_release import COMMIT, source_of
 from ..publish.attachments import NOTES, attached_files, published_files, write_attachments
 from ..publish.github import announce
 from ..publish.index import Index
-from ..publish.rehearsal import rehearse
+from ..publish.install_back import rehearse, verify
 from ..publish.upload import Release, upload
-from ..publish.verify import verify
 from ..steps import ReleaseError, stage, warn
 from ..toolchains import ToolchainError
 from ..variants import Variant, all_machines, all_variants, this_machine, variant_named

@@ -81,14 +81,10 @@ def test_a_gate_that_cannot_run_leaves_no_old_pass(arguments, tmp_path):
     assert not stale.exists()
 
 
-def test_a_report_that_cannot_be_written_is_no_verdict(tmp_path, capsys):
-    assert accuracy.main(["--report", str(tmp_path)]) == 2
-    assert str(tmp_path) in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     "flag",
     [
+        "--report={folder}",
         "--report={folder}/pipe",
         "--report={folder}/pipe/report.json",
         "--report={folder}/" + "n" * 253,

@@ -48,10 +48,9 @@ class Launch:
     threads: int
     dynamic_shared_bytes: int
     instructions: int
-    #: These four are counted only in Mode.COUNT_TRAFFIC. memory.h defines them.
+    #: These three are counted only in Mode.COUNT_TRAFFIC. memory.h defines them.
     l2_sectors: int
     dram_sectors: int
-    shared_passes: int
     bank_conflicts: int
 
 

@@ -91,7 +91,7 @@ void launch(const Kernel& kernel, dim3 grid, dim3 block, void** arguments, size_
   std::ostringstream line;
   line << kernel.name << ' ' << r.device << ' ' << uintptr_t(stream) << ' ' << grid.x << ' '
        << block.x << ' ' << shared_bytes << ' ' << instructions << ' ' << t.l2_sectors << ' '
-       << t.dram_sectors << ' ' << t.shared_passes << ' ' << t.bank_conflicts << '\n';
+       << t.dram_sectors << ' ' << t.bank_conflicts << '\n';
   r.log += line.str();
 }
 

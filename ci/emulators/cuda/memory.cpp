@@ -151,7 +151,6 @@ void Memory::count_bank_conflicts(const Request& request) {
       *end++ = word;
       ++depth[word % kBanks];
     });
-    ++traffic.shared_passes;
     traffic.bank_conflicts += std::ranges::max(depth) - 1;
   }
 }

@@ -66,8 +66,7 @@ struct Traffic {
   uint64_t l2_sectors = 0;
   // Sectors to and from DRAM, if L2 holds everything within a launch and nothing between launches.
   uint64_t dram_sectors = 0;
-  uint64_t shared_passes = 0;
-  uint64_t bank_conflicts = 0;  // passes on top of those
+  uint64_t bank_conflicts = 0;  // passes over shared memory beyond the least
 };
 
 class Memory {

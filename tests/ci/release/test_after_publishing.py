@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from ci.publish import verify
+from ci.publish import install_back
 from ci.publish.attachments import attached_files
 from ci.publish.github import fetch_history
 from ci.publish.history import Speed, Timing, earlier_speeds, leading_to, speed_record, speeds
@@ -100,7 +100,7 @@ def test_the_plots_follow_one_wheel_through_its_releases():
 
 
 def test_an_index_that_lacks_a_file_fails_the_install(pipeline, release, server, monkeypatch):
-    monkeypatch.setattr(verify, "_WAIT_SECONDS", 0)
+    monkeypatch.setattr(install_back, "_WAIT_SECONDS", 0)
     server.files = {path.name: path.read_bytes() for path in release.files[:-1]}
     with pytest.raises(ReleaseError, match=r"still lacks prefillkit-0\.2\.0\.tar\.gz$"):
         pipeline.verify(Index.at(server.url))

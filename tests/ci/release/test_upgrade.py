@@ -8,8 +8,8 @@ import pytest
 
 from ci.build.source import ROOT
 from ci.gates.clean_room import CleanRoom
+from ci.publish.install_back import pip_install, rehearse
 from ci.publish.local_index import local_index
-from ci.publish.rehearsal import pip_install, rehearse
 from ci.toml import read_toml
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from tests.ci.release.fakes import make_wheel

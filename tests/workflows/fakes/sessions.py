@@ -80,12 +80,11 @@ def sign(path):
 
 
 def run_real(session, arguments):
-    from ci.publish import upload as publish
-    from ci.publish import verify
+    from ci.publish import install_back, upload
     from ci.release import command, pipeline
 
-    pipeline.clean_room = verify.clean_room = room_without_torch
-    publish._attest, verify._WAIT_SECONDS = sign, 0
+    pipeline.clean_room = install_back.clean_room = room_without_torch
+    upload._attest, install_back._WAIT_SECONDS = sign, 0
     return command.main(session, *arguments)
 
 
