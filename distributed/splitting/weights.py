@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ...models.linear.experts import WholeExperts
+from ...models.linear.int8 import Int8Experts
 from ...models.linear.packed import PackedLinear
 from ...models.rope import follows_length
 from ...ops.runtime.torch_private import own_buffers, own_modules, own_parameters, version_of
@@ -159,7 +160,7 @@ def _modules(module: nn.Module, prefix: str, holders: str, own_share: str) -> It
     if share and share.is_unique:
         return
     yield prefix, module, own_share if share else holders
-    holders = own_share if share and isinstance(module, WholeExperts) else holders
+    holders = own_share if share and isinstance(module, WholeExperts | Int8Experts) else holders
     for name, child in own_modules(module).items():
         if child is not None:
             yield from _modules(child, f"{prefix}{name}.", holders, own_share)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..linear.packed import PackedLinear
 from ..patching.wrappers import is_sharded
 from .config import METHOD, Int8Config
 from .matrices import Matrix, chosen, matrices, obstacle
@@ -37,6 +38,8 @@ def plan(model: Any) -> list[Matrix]:
     unknown = {type(m.module).__name__: m.name for m in wanted if not m.is_known()}
     listed = ", ".join(f"{name} ({kind})" for kind, name in unknown.items())
     if not known and not any(matrix.held for matrix in matrices(model)):
+        if any(isinstance(module, PackedLinear) for module in model.modules()):
+            raise ValueError("the model's Linears are already packed, in FP8 or FP4")
         found = f", only layers that are altered or unknown, such as {listed}" if listed else ""
         raise ValueError(f"{type(model).__name__}'s layers have no Linear to quantize{found}")
     if unknown:

@@ -41,7 +41,7 @@ def _announce(model: Any) -> None:
             part._weight_conversions = []
 
 
-@register_quantizer(METHOD)  # type: ignore[untyped-decorator]
+@register_quantizer(METHOD)
 class Int8Quantizer(PickledByKind, HfQuantizer):
     """A float checkpoint is read into the stock model, whose modules are converted one by one."""
 
@@ -84,11 +84,11 @@ class Int8Quantizer(PickledByKind, HfQuantizer):
             matrix.convert(matrix.floats)
         self._shapes = {m.name: (m.held.codes.shape, m.held.scales.shape) for m in stored}
 
-    def update_weight_conversions(self, conversions: list[Any], *args: Any, **kwargs: Any) -> Any:
+    def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> Any:
         """A saved model has the model's own layout. Only its names' prefixes may differ."""
         if self.pre_quantized:
-            return [each for each in conversions if not hasattr(each, "operations")]
-        return conversions
+            return [each for each in weight_conversions if not hasattr(each, "operations")]
+        return weight_conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: object) -> bool:
         return not self.pre_quantized and param_name in self._waiting

@@ -21,7 +21,7 @@ _OTHERS = {
     "gpt_oss": _ROUTED | {"head_dim": 16},  # Transposed and interleaved experts with biases
 }
 #: So that rounding changes no choice of an expert or a block.
-_ALL_CHOSEN = {"Qwen3_5Moe": {"num_experts_per_tok": 4}}
+_ALL_CHOSEN = {"Qwen3_5Moe": {"num_experts_per_tok": 4, "num_key_value_heads": 2}}
 _ALL_CHOSEN["DeepseekV4"] = {"num_experts_per_tok": 4, "index_topk": 8}
 KINDS = ["Qwen3_5", "Qwen3_5Moe", tiny.DEEPSEEK, *_OTHERS]
 

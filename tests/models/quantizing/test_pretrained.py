@@ -64,7 +64,7 @@ def test_a_multimodal_model_loads_whole_as_text_alone_and_in_another_dtype(tmp_p
     model.save_pretrained(tmp_path)
     assert_same_state(load(tmp_path, type(model)), model)
     assert_same_state(load(tmp_path).model, model.get_decoder())
-    assert_same_state(load(tmp_path, dtype=torch.bfloat16).model, model.get_decoder().bfloat16())
+    assert_same_state(load(tmp_path, type(model), dtype=torch.bfloat16), model.to(torch.bfloat16))
 
 
 def test_the_config_says_which_layers_stayed_floats(tmp_path):
