@@ -40,7 +40,7 @@ def causal_attention(
             places, pages = rows - span.start, torch.as_tensor(page_table[n], device=device).long()
             rows = pages[places // k.shape[1]] * k.shape[1] + places % k.shape[1]
         keys, values = (
-            _after(prefix, t.flatten(0, 1)[rows].where(valid[rows, None, None], 0)).to(dtype)
+            _after(prefix, t.flatten(0, 1)[rows].where(valid[rows, None, None], 0).to(dtype))
             for prefix, t in ((prefix_k, k), (prefix_v, v))
         )
         shown = torch.cat([valid.new_ones(len(keys) - len(rows)), valid[rows]])
@@ -61,7 +61,7 @@ def causal_attention(
 
 
 def _after(prefix: Tensor | None, own: Tensor) -> Tensor:
-    return own if prefix is None else torch.cat([prefix, own])
+    return own if prefix is None else torch.cat([prefix.to(own.dtype), own])
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, times: Tensor) -> Tensor:
