@@ -29,6 +29,7 @@ def causal_attention(
     prefix_k: Tensor | None = None,
     prefix_v: Tensor | None = None,
     page_table: Indices | None = None,
+    int8: bool = False,
 ) -> Tensor:
     """`softmax(scale * q @ k.T) @ v`, in which a query sees its own key and the earlier ones.
 
@@ -49,6 +50,7 @@ def causal_attention(
         prefix_v: their values.
         page_table: [N, M] each sequence's pages. k and v are then [pages, page size, Hkv, D], and
             `cu_seqlens_k` gives only the lengths.
+        int8: allows both products in 8 bits where that is faster, at an error of about 1.5%.
 
     Returns:
         [B, T, H, D] in q's dtype.
@@ -68,7 +70,9 @@ def causal_attention(
         _refuse_with("indices", cu_seqlens_q=bounds, window=window, prefix_k=prefix_k)
     if page_table is not None:
         _refuse_with("page_table", key_valid=key_valid)
-        reason = "a call with page_table is forward-only; call it under torch.no_grad()"
+    checks.check_bool("int8", int8)
+    if int8 or page_table is not None:
+        reason = "a call with page_table or int8 is forward-only; call it under torch.no_grad()"
         checks.refuse_gradients(reason, q=q, k=k, v=v, prefix_k=prefix_k, prefix_v=prefix_v)
 
     def table(name: str, given: Any, *shape: int | str, **options: Any) -> Tensor | None:
@@ -87,7 +91,7 @@ def causal_attention(
         out: Tensor = backward.causal_attention(**call)[0]
         return out
     pages = table("page_table", page_table, sequences, "M")
-    return native.causal_attention(**call, page_table=pages, keeps_lse=False)[0]
+    return native.causal_attention(**call, page_table=pages, int8=int8, keeps_lse=False)[0]
 
 
 def _check_rows(

@@ -21,6 +21,7 @@ typedef struct pk_causal_attention_args {
   pk_tensor prefix_k;     /* [P, Hkv, D], optional: keys that come before every sequence's own */
   pk_tensor prefix_v;     /* with prefix_k */
   pk_tensor page_table;   /* [N, M], optional, with cu_seqlens_k: each sequence's pages */
+  int64_t int8;           /* non-zero allows both products in 8 bits, to about 1.5% */
   pk_tensor out;          /* [B, T, H, D] */
   pk_tensor lse;          /* [B, T, H] float32, optional: the log of the softmax's denominator */
 } pk_causal_attention_args;

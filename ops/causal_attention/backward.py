@@ -46,7 +46,7 @@ causal_attention_backward = register("_causal_attention_backward", _kernel, _all
 
 
 def _forward(**arguments: Any) -> tuple[Tensor, Tensor]:
-    return native.causal_attention(**arguments, page_table=None, keeps_lse=True)
+    return native.causal_attention(**arguments, page_table=None, int8=False, keeps_lse=True)
 
 
 causal_attention = gradients.rule(

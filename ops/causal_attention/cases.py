@@ -33,6 +33,7 @@ class Attention:
     chosen: int | None = None
     prefix: int | None = None
     page_size: int | None = None
+    int8: bool = False
     layout: str = "dense"
 
     def named(self, name: str, *, large: bool = False) -> Case:
@@ -41,7 +42,7 @@ class Attention:
 
     def with_gradients(self, name: str, *, large: bool = False) -> Iterator[Case]:
         yield (forward := self.named(name, large=large))
-        if self.page_size is None:
+        if self.page_size is None and not self.int8:
             yield gradient_case(forward, self.build_gradients)
 
     def draw(self) -> dict[str, Any]:
@@ -50,7 +51,7 @@ class Attention:
         batch, spare = (1, 2) if self.is_packed else (len(keys), 0)
         q = torch.randn(batch, sum(self.queries) // batch + spare, self.heads[0], self.size)
         k, v = torch.randn(2, batch, sum(keys) // batch + spare, self.heads[1], self.size)
-        call: dict[str, Any] = {"scale": self.scale, "window": self.window}
+        call: dict[str, Any] = {"scale": self.scale, "window": self.window, "int8": self.int8}
         if self.is_packed:
             q[:, -spare:] = k[:, -spare:] = v[:, -spare:] = torch.nan
             call |= {"cu_seqlens_q": case.bounds(self.queries), "cu_seqlens_k": case.bounds(keys)}
@@ -84,7 +85,7 @@ class Attention:
             laid_out = {name: place(call[name], device) for name, place in self.layouts().items()}
             out = causal_attention(**case.on_device(call, device) | laid_out).cpu()
             case.require_like("out", out, exact.shape, self.dtype)
-            return attention_error(out.flatten(0, 1), exact.flatten(0, 1), largest)
+            return attention_error(out.flatten(0, 1), exact.flatten(0, 1), largest, int8=self.int8)
 
         return trial
 
@@ -134,6 +135,10 @@ def cases() -> Iterator[Case]:
         for heads, size in (((1, 1), 16), ((3, 1), 48), ((7, 1), 80), ((6, 3), 240), ((8, 2), 256)):
             shaped = Attention((67, 1), (3, 21), True, heads, size, dtype)
             yield from shaped.with_gradients(f"{DTYPE_NAMES[dtype]}-heads-{heads[0]}-size-{size}")
+    for kind, attention in _KINDS.items():
+        yield replace(attention, int8=True).named(f"int8-{kind}")
+    for dtype, size in ((FP32, 16), (FP16, 80), (BF16, 256)):
+        yield Attention((301,), size=size, dtype=dtype, int8=True).named(f"int8-size-{size}")
     others = {
         "padded-left": Attention(hides=True),
         "padded-decode": Attention((1, 1), (2500, 2500), hides=True),

@@ -54,6 +54,7 @@ def _kernel(
     prefix_k: Tensor | None,
     prefix_v: Tensor | None,
     page_table: Tensor | None,
+    int8: bool,
     keeps_lse: bool,
 ) -> tuple[Tensor, Tensor]:
     fields = dict(locals())

@@ -25,8 +25,9 @@ def causal_attention(
     prefix_k: Tensor | None = None,
     prefix_v: Tensor | None = None,
     page_table: Indices | None = None,
+    int8: bool = False,
 ) -> Tensor:
-    """The definition of `prefillkit.ops.causal_attention`."""
+    """The definition of `prefillkit.ops.causal_attention`. `int8` changes nothing here."""
     dtype, device = compute_dtype(q), q.device
     queries = q.flatten(0, 1).to(dtype) * (q.shape[3] ** -0.5 if scale is None else scale)
     valid = torch.as_tensor(True if key_valid is None else key_valid, device=device).bool()

@@ -10,7 +10,7 @@ from ..runtime.gating.workload import Limit, Workload, copy_limit, cpu_floors, m
 from . import causal_attention
 
 
-def _torchs(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _torchs(q: Tensor, k: Tensor, v: Tensor, int8: bool = False) -> Tensor:
     """As transformers calls it: a mask is needed only after a cached prefix."""
     queries, keys = q.shape[1], k.shape[1]
     mask = None
@@ -31,11 +31,17 @@ class Attention(Workload):
     products = 2
 
     def __init__(
-        self, queries: int, keys: int, heads: tuple[int, int], device: torch.device, size: int = 256
+        self,
+        queries: int,
+        keys: int,
+        heads: tuple[int, int],
+        device: torch.device,
+        size: int = 256,
+        int8: bool = False,
     ) -> None:
         q = torch.randn(1, queries, heads[0], size, dtype=BF16, device=device)
         k, v = torch.randn(2, 1, heads[1], keys, size, dtype=BF16, device=device).transpose(2, 3)
-        super().__init__(q, k, v)
+        super().__init__(q, k, v, int8=int8)
 
     def limit(self) -> Limit:
         q, k, _ = self.arguments
@@ -66,6 +72,7 @@ class AttentionBackward(Attention):
 
 SHAPES = {
     "attention/0.8B-2K": shape(HEADLINE, Attention, 2048, 2048, (8, 2)),
+    "attention/0.8B-2K-int8": shape(TIMED, Attention, 2048, 2048, (8, 2), int8=True),
     "attention/27B-chunk-of-16K": shape(TIMED, Attention, 64, 16384, (24, 4)),
     "attention/9B-decode-32K": shape(TIMED, Attention, 1, 32768, (16, 4)),
     "attention/tiny": shape(TINY, Attention, 1, 2, (1, 1), size=16),

@@ -1,5 +1,6 @@
 """What causal_attention promises beyond its tolerances."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -39,6 +40,7 @@ def test_it_is_torchs_attention_under_a_mask():
     size=st.sampled_from([16, 32, 48, 112]),
     dtype=st.sampled_from([torch.bfloat16, torch.float32]),
     hides=st.booleans(),
+    int8=st.booleans(),
     window=st.none() | st.integers(2, 300),
     prefix=st.none() | st.integers(0, 200),
 )
@@ -51,24 +53,37 @@ def test_any_mix_of_features(targets, lengths, **options):
                 assert trial(target.device) <= 1
 
 
+@pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_chunks_padding_pages_and_a_prefix_change_no_bit(target, dtype):
+def test_chunks_padding_pages_and_a_prefix_change_no_bit(target, dtype, int8):
+    attend = partial(ops.causal_attention, int8=int8)
     call = causal_call((500,), (500,), dtype)
     q, k, v = (call[name] for name in "qkv")
     padded = (torch.cat([t[:, :7] * torch.nan, t], 1) for t in (k, v))
     pools = (t.view(25, 20, 2, 32).flip(0) for t in (k, v))
     last = {"cu_seqlens_q": [0, 99], "cu_seqlens_k": [0, 500]}
     with target.running():
-        whole, rest = ops.causal_attention(q, k, v), q[:, 401:]
+        whole, rest = attend(q, k, v), q[:, 401:]
         others = [
-            ops.causal_attention(rest, k, v),
-            ops.causal_attention(rest, *padded, key_valid=torch.arange(507)[None] >= 7),
-            ops.causal_attention(rest, *pools, page_table=[[*range(24, -1, -1)]], **last),
-            ops.causal_attention(
-                rest, k[:, 33:], v[:, 33:], prefix_k=k[0, :33], prefix_v=v[0, :33]
-            ),
+            attend(rest, k, v),
+            attend(rest, *padded, key_valid=torch.arange(507)[None] >= 7),
+            attend(rest, *pools, page_table=[[*range(24, -1, -1)]], **last),
+            attend(rest, k[:, 33:], v[:, 33:], prefix_k=k[0, :33], prefix_v=v[0, :33]),
         ]
+        first = attend(q[:, :101], k[:, :101], v[:, :101])
+    assert torch.equal(first, whole[:, :101])
     assert [torch.equal(other, whole[:, 401:]) for other in others] == [True] * 4
+
+
+def test_int8_keeps_a_flat_tail_beside_a_sink_and_an_outlier_channel(target):
+    """One key takes nearly all of the weight and adds nothing, as in trained models."""
+    call = causal_call((64,), (2000,), torch.float32)
+    call["q"][..., 0], call["k"][..., 0], call["k"][:, 0, :, 0] = 8, 0, 8
+    call["v"][:, 0] = 0
+    with target.running():
+        out = ops.causal_attention(**call, int8=True)
+    exact = ops.reference.causal_attention(**call)
+    assert (out - exact).norm() < 0.03 * exact.norm()
 
 
 def test_a_sequence_gets_the_same_bits_beside_nan(target):
@@ -104,9 +119,9 @@ def test_same_bits_at_any_thread_count(target, threads, attention):
     torch.testing.assert_close(found[1:], found[:1] * 2, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("queries", [1, 40])
-def test_nan_in_view_shows(target, queries):
-    call = causal_call((queries,), (50,))
+@pytest.mark.parametrize(("queries", "int8"), [(1, False), (40, False), (40, True)])
+def test_nan_in_view_shows(target, queries, int8):
+    call = causal_call((queries,), (50,)) | {"int8": int8}
     call["q"][0, 0, 1, 5] = call["k"][0, -1, 1, 0] = torch.nan
     with target.running():
         spoilt = ops.causal_attention(**call)[0].isnan().any(2).nonzero().tolist()

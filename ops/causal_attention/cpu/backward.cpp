@@ -31,8 +31,6 @@ class KeySums {
         count_(a.k.shape[2] * panels_ * keys_),
         sums_(arena.share(count_ * kPanel)) {}
 
-  int64_t keys() const { return keys_; }
-
   float* at(int64_t head, int d, int64_t key) const {
     return sums_ + ((head * panels_ + d / kPanel) * keys_ + key) * kPanel;
   }
@@ -70,26 +68,20 @@ class alignas(kCacheLine) TaskGradients {
            Turn turn) {
     const Attention& a = task.a;
     const int panels = ceil_div(task.rows, kPanel), size = a.q.shape[3];
-    VisibleKeys visible(task);
-    KeyBlock *block = &blocks_[0], *next = &blocks_[1];
-    visible.fill(*block, L::kKeys);
+    VisibleKeys visible(task, L::kKeys);
     for (int p = 0; p < panels; ++p) start(panels_[p], task, b, p * kPanel);
     stage_across(q_, task, a.q);
     stage_across(grad_out_, task, b.grad_out);
-    while (block->count) {
+    while (const KeyBlock* block = visible.advance()) {
       stage_rows<Words>(values_, a, block->v, block->count);
       stage_rows<Words>(keys_, a, block->k, block->count);
       stage_columns<Words>(key_columns_, keys_, block->count, size);
-      const int32_t lowest_to_come = visible.lowest_to_come();
-      visible.fill(*next, L::kKeys);
-      Lookahead lookahead(a, *next);
+      Lookahead lookahead(a, visible.coming());
       for (int p = 0; p < panels; ++p) add_to_queries(p, a, *block, lookahead);
       turn.wait_for(*block);
       add_to_keys(grad_k, slopes_, q_, task, *block, lookahead);
       add_to_keys(grad_v, weights_, grad_out_, task, *block, lookahead);
-      turn.release_below(lowest_to_come);
-      KeyBlock* const done = block;
-      block = next, next = done;
+      turn.release_below(visible.lowest_to_come());
     }
     for (int p = 0; p < panels; ++p) {
       for_lanes(panels_[p].grad_q, task.rows - p * kPanel, size, [&](int lane, float* sums) {
@@ -219,7 +211,6 @@ class alignas(kCacheLine) TaskGradients {
   typename L::KeyColumns key_columns_;
   typename L::Logits logits_, pulls_;
   ByKey weights_, slopes_;
-  KeyBlock blocks_[2];
 };
 
 template <class Words>

@@ -50,9 +50,7 @@ class alignas(kCacheLine) FewRows {
   // `partials` has room for the rows, rounded up to a pair.
   void attend(const Task& task, Partial* partials) {
     const int size = task.a.q.shape[3];
-    VisibleKeys visible(task);
-    KeyBlock *block = &blocks_[0], *next = &blocks_[1];
-    visible.fill(*block, kMostBlockKeys);
+    VisibleKeys visible(task, kMostBlockKeys);
     for (int row = 0; row < round_up(task.rows, 2); ++row) {
       zero(partials[row].sums, round_up(size, kPairLanes));
       partials[row].peak = kNoPeak, partials[row].total = 0;
@@ -61,19 +59,17 @@ class alignas(kCacheLine) FewRows {
       read_words<Words>(q_[row], task.row_in(task.a.q, row), size);
     }
     if (task.rows % 2) zero(weights_[task.rows], kMostBlockKeys);
-    while (block->count) {
-      visible.fill(*next, kMostBlockKeys);
+    while (const KeyBlock* block = visible.advance()) {
       for (int key = 0; key < block->count; key += kLanes) {
         stage<Words>(task.a, block->k, key, block->count, block->v, block->count);
         score(task, key);
       }
       for (int row = 0; row < task.rows; ++row) exponentiate(task, row, *block, partials[row]);
       for (int key = 0; key < block->count; key += kLanes) {
-        stage<Fp32Words>(task.a, block->v, key, block->count, next->k, next->count);
+        stage<Fp32Words>(task.a, block->v, key, block->count, visible.coming().k,
+                         visible.coming().count);
         accumulate(task, key, min(kLanes, block->count - key), partials);
       }
-      KeyBlock* const done = block;
-      block = next, next = done;
     }
   }
 
@@ -152,7 +148,6 @@ class alignas(kCacheLine) FewRows {
   float q_[kFewRows][kPitch];
   float rows_[kLanes][kPitch];
   float weights_[kFewRows][kMostBlockKeys];
-  KeyBlock blocks_[2];
 };
 
 }  // namespace pk::PK_ISA

@@ -1,10 +1,20 @@
 // Causal attention. tasks.h cuts the call up, keys.h finds what a task sees, and many_rows.h or
 // few_rows.h does the arithmetic. A second phase joins the parts of sequences whose keys were cut.
 #include "few_rows.h"
-#include "many_rows.h"
+#include "float_block.h"
+#include "integer_block.h"
 
 namespace pk::PK_ISA {
 namespace {
+
+// Where integers multiply faster than floats do.
+#ifdef PK_HAS_INT8_DOT
+using Integers = IntegerBlock<Int8Words>;
+bool integers_pay() { return Int8Words::runs(); }
+#else
+using Integers = IntegerBlock<Int16Words>;
+bool integers_pay() { return kLanes >= 8; }
+#endif
 
 template <class Words>
 class ForwardJob {
@@ -13,7 +23,9 @@ class ForwardJob {
       : a_(a),
         slots_(Tasks::slots_for(a)),
         slot_rows_(min<int64_t>(round_up(a.q.shape[1] * group_size(a), 2), kFewRows)),
-        many_(arena.take<ManyRows<Words>>(most_rows() > kFewRows)),
+        rounds_(a.int8 && most_rows() >= Integers::kLeastRows && integers_pay()),
+        floats_(arena.take<ManyRows<Floats>>(most_rows() > kFewRows)),
+        integers_(arena.take<ManyRows<Integers>>(rounds_)),
         few_(arena.take<FewRows<Words>>()),
         own_partials_(arena.take<Partial>(slot_rows_)),
         shared_partials_(arena.share<Partial>(slots_ * slot_rows_)) {
@@ -30,23 +42,31 @@ class ForwardJob {
         Partial* const slot = shared_partials_ + task->slot * slot_rows_;
         if (worker.phase == 0) few_->attend(*task, slot);
         if (worker.phase == 1 && task->part == 0) finish_parts(*task, slot, slot_rows_);
-      } else if (worker.phase == 0 && task->has_few_rows) {
+      } else if (worker.phase == 1) {
+        continue;
+      } else if (task->sequence_rows <= kFewRows) {
         few_->attend(*task, own_partials_);
         finish_parts(*task, own_partials_, 0);
-      } else if (worker.phase == 0) {
-        many_->attend(*task);
+      } else if (rounds_ && task->sequence_rows >= Integers::kLeastRows) {
+        integers_->attend(*task);
+      } else {
+        floats_->attend(*task);
       }
     }
   }
 
  private:
+  using Floats = FloatBlock<Words>;
+  static_assert(Integers::kLeastRows <= Floats::kTaskRows);
+
   // Of one sequence and KV head.
   int64_t most_rows() const { return (has(a_.indices) ? 1 : a_.q.shape[1]) * group_size(a_); }
 
   // Fewer if the tasks would not go round. Not with a window, whose blocks start with the task.
   int64_t task_rows(const Worker& worker) const {
+    const int64_t most = rounds_ ? Integers::kTaskRows : Floats::kTaskRows;
     const int64_t each = a_.q.shape[0] * a_.q.shape[1] * a_.q.shape[2] / worker.count;
-    return a_.window ? kMostTaskRows : clamp_index(round_up(each, kPanel), kPanel, kMostTaskRows);
+    return a_.window ? most : clamp_index(round_up(each, kPanel), kPanel, most);
   }
 
   void clear_unused_rows() const {
@@ -58,7 +78,9 @@ class ForwardJob {
 
   const Attention& a_;
   const int64_t slots_, slot_rows_;
-  ManyRows<Words>* const many_;
+  const bool rounds_;
+  ManyRows<Floats>* const floats_;
+  ManyRows<Integers>* const integers_;
   FewRows<Words>* const few_;
   Partial* const own_partials_;
   Partial* const shared_partials_;

@@ -18,33 +18,46 @@ struct KeyBlock {
 
 class VisibleKeys {
  public:
-  explicit VisibleKeys(const Task& task) : task_(task), a_(task.a) {
+  // `most` keys make a block. It is a multiple of kPairLanes.
+  VisibleKeys(const Task& task, int most) : task_(task), a_(task.a), most_(most) {
     if (has(a_.indices)) {
       end_ = a_.indices.shape[2];
-      return;
+    } else {
+      const int64_t first = task.reach(0).first, count = task.reach(task.rows).last + 1 - first;
+      next_ = first + count * task.part / task.parts;
+      end_ = first + count * (task.part + 1) / task.parts;
     }
-    const int64_t first = task.reach(0).first, count = task.reach(task.rows).last + 1 - first;
-    next_ = first + count * task.part / task.parts;
-    end_ = first + count * (task.part + 1) / task.parts;
+    fill(blocks_[1]);
   }
 
-  // Up to `most` more, which is a multiple of kPairLanes.
-  void fill(KeyBlock& block, int most) {
-    for (block.count = 0; block.count < most && next_ < end_;) {
-      has(a_.indices) ? take_chosen(block) : take_run(block, most);
-    }
-    for (int n = block.count; n % kPairLanes; ++n) block.position[n] = kPastAllKeys;
+  // Null after the last.
+  const KeyBlock* advance() {
+    fill(blocks_[present_]);
+    present_ ^= 1;
+    return blocks_[present_].count ? &blocks_[present_] : nullptr;
   }
 
-  // No key that is yet to come has a lower position.
+  // The block that `advance` gives next.
+  const KeyBlock& coming() const { return blocks_[present_ ^ 1]; }
+
+  // No key after the present block has a lower position.
   int32_t lowest_to_come() const {
-    if (!has(a_.indices)) return next_ < end_ ? next_ : kPastAllKeys;
     uint64_t lowest = kPastAllKeys;
-    for (int64_t n = next_; n < end_; ++n) lowest = min<uint64_t>(lowest, chosen(n));
+    for (int n = 0; n < coming().count; ++n) lowest = min<uint64_t>(lowest, coming().position[n]);
+    for (int64_t n = next_; n < end_ && has(a_.indices); ++n) {
+      lowest = min<uint64_t>(lowest, chosen(n));
+    }
     return lowest;
   }
 
  private:
+  void fill(KeyBlock& block) {
+    for (block.count = 0; block.count < most_ && next_ < end_;) {
+      has(a_.indices) ? take_chosen(block) : take_run(block);
+    }
+    for (int n = block.count; n % kPairLanes; ++n) block.position[n] = kPastAllKeys;
+  }
+
   int64_t chosen(int64_t n) const {
     return chosen_key(a_, task_.queries.batch, task_.queries.first, n);
   }
@@ -71,7 +84,7 @@ class VisibleKeys {
   }
 
   // One key of the prefix, or the next ones in the sequence's row or page.
-  void take_run(KeyBlock& block, int most) {
+  void take_run(KeyBlock& block) {
     const int64_t own = next_ - prefix_keys(a_), head = task_.kv_head;
     if (own < 0) {
       add(block, row_of(a_.prefix_k, 2, next_, head).data, row_of(a_.prefix_v, 2, next_, head).data,
@@ -86,7 +99,7 @@ class VisibleKeys {
       column = own % a_.k.shape[1];
     }
     const int64_t count =
-        min(min(end_ - next_, a_.k.shape[1] - column), int64_t(most - block.count));
+        min(min(end_ - next_, a_.k.shape[1] - column), int64_t(most_ - block.count));
     const int64_t bytes = element_bytes(a_.k.dtype);
     const int64_t k_step = a_.k.stride[1] * bytes, v_step = a_.v.stride[1] * bytes;
     char *k = address(a_.k, outer, column), *v = address(a_.v, outer, column);
@@ -98,7 +111,10 @@ class VisibleKeys {
 
   const Task& task_;
   const Attention& a_;
+  const int most_;
   int64_t next_ = 0, end_;  // positions, or places in `indices`
+  KeyBlock blocks_[2];
+  int present_ = 0;
 };
 
 // Asks for a block's keys and values a row at a time, so that no step waits for many lines.

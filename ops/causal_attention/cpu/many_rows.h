@@ -5,117 +5,76 @@
 //   weights[key][row] = 2^(scale * keys[key] . q[row] - peak[row])
 //   sums[d][row] = fade[row] * sums[d][row] + sum(key) values[key][d] * weights[key][row]
 // where fade is how much the peak's rise shrinks what came before. No step mixes lanes, so a row's
-// bits do not depend on its task. With BF16 dot products the weights are rounded to bf16.
+// bits do not depend on its task. A Block class holds the staged keys and does those two steps.
 #pragma once
 
 #include "panels.h"
 
 namespace pk::PK_ISA {
 
-// Staging costs a few percent at this many rows, and the buffers take under a MiB of L2.
-constexpr int kMostTaskRows = 256;
+// The softmax of a panel's rows over the keys so far.
+struct alignas(kCacheLine) Progress {
+  float sums[kMaxHeadSize][kPanel];
+  float peak[kPanel];
+  float total[kPanel];  // the denominator, over 2^peak
+  PanelReach reach;
 
-template <class Words>
+  // Takes a block's total, over the new peak, for one vector of lanes. Returns the fade.
+  PK_INLINE F32 advance(int vector, F32 new_peak, F32 added) {
+    const int lane = vector * kLanes;
+    const F32 fade = weight_of(load(peak + lane) - new_peak);
+    store(peak + lane, new_peak);
+    store(total + lane, fma(load(total + lane), fade, added));
+    return fade;
+  }
+};
+
+// Raises each lane's peak to the largest of an even number of logits.
+PK_INLINE void raise_peaks(F32 (&peak)[kTileVectors], const float (*logits)[kPanel], int count) {
+  for (int key = 0; key < count; key += 2) {
+    PK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      const float* at = &logits[key][v * kLanes];
+      peak[v] = max(max(load(at), load(at + kPanel)), peak[v]);
+    }
+  }
+}
+
+template <class Block>
 class alignas(kCacheLine) ManyRows {
  public:
   void attend(const Task& task) {
     const Attention& a = task.a;
     const int panels = ceil_div(task.rows, kPanel), size = a.q.shape[3];
-    VisibleKeys visible(task);
-    KeyBlock *block = &blocks_[0], *next = &blocks_[1];
-    visible.fill(*block, L::kKeys);
-    for (int p = 0; p < panels; ++p) start(panels_[p], task, p * kPanel);
-    while (block->count) {
-      stage_rows<Words>(keys_, a, block->v, block->count);
-      stage_columns<Words>(values_, keys_, block->count, size);
-      stage_rows<Words>(keys_, a, block->k, block->count);
-      visible.fill(*next, L::kKeys);
-      Lookahead lookahead(a, *next);
-      for (int p = 0; p < panels; ++p) add_block(panels_[p], a, *block, lookahead);
-      KeyBlock* const done = block;
-      block = next, next = done;
+    VisibleKeys visible(task, Block::kKeys);
+    for (int p = 0; p < panels; ++p) {
+      Block::stage_queries(queries_[p], task, p * kPanel);
+      start(progress_[p], task, p * kPanel);
+    }
+    while (const KeyBlock* keys = visible.advance()) {
+      block_.stage(a, *keys);
+      Lookahead lookahead(a, visible.coming());
+      for (int p = 0; p < panels; ++p)
+        block_.add_to(progress_[p], queries_[p], a, *keys, lookahead);
     }
     for (int p = 0; p < panels; ++p) {
-      const Panel& panel = panels_[p];
-      for_lanes(panel.sums, task.rows - p * kPanel, size, [&](int lane, float* sums) {
-        finish_row(task, p * kPanel + lane, sums, panel.peak[lane], panel.total[lane]);
+      const Progress& done = progress_[p];
+      for_lanes(done.sums, task.rows - p * kPanel, size, [&](int lane, float* sums) {
+        finish_row(task, p * kPanel + lane, sums, done.peak[lane], done.total[lane]);
       });
     }
   }
 
  private:
-  using L = Layout<Words>;
-  static constexpr int kValues = Words::kValues;
-
-  struct alignas(kCacheLine) Panel {
-    typename L::Panel q;
-    float sums[kMaxHeadSize][kPanel];
-    float peak[kPanel];
-    float total[kPanel];  // the denominator, over 2^peak
-    PanelReach reach;
-  };
-
-  static void start(Panel& panel, const Task& task, int first_row) {
-    stage_panel<Words>(panel.q, task, task.a.q, first_row);
-    panel.reach.set(task, first_row);
-    zero(panel.sums[0], task.a.q.shape[3] * kPanel);
-    zero(panel.total, kPanel);
-    for (float& peak : panel.peak) peak = kNoPeak;
+  static void start(Progress& progress, const Task& task, int first_row) {
+    progress.reach.set(task, first_row);
+    zero(progress.sums[0], task.a.q.shape[3] * kPanel);
+    zero(progress.total, kPanel);
+    for (float& peak : progress.peak) peak = kNoPeak;
   }
 
-  void add_block(Panel& panel, const Attention& a, const KeyBlock& block, Lookahead& lookahead) {
-    const int count = panel.reach.keys_in(block), size = a.q.shape[3];
-    if (!count) return;
-    const float scale = a.scale * kLog2E;
-    multiply<Words>(keys_, panel.q, count, size / kValues, lookahead,
-                    [&](F32 dot, int key, int lane)
-                        PK_INLINE_LAMBDA { store(&logits_[key][lane], dot * scale); });
-    panel.reach.hide(logits_, block, count);
-    F32 fade[kTileVectors];
-    exponentiate(panel, count, fade);
-    multiply<Words>(values_, logits_, size, count / kValues, lookahead,
-                    [&](F32 sum, int d, int lane) PK_INLINE_LAMBDA {
-                      float* at = &panel.sums[d][lane];
-                      store(at, fma(load(at), fade[lane / kLanes], sum));
-                    });
-  }
-
-  // Turns the logits into words of weights, in place.
-  PK_INLINE void exponentiate(Panel& panel, int count, F32 (&fade)[kTileVectors]) {
-    F32 peak[kTileVectors], total[kTileVectors] = {}, ones[kValues];
-    for (F32& one : ones) one = splat(1);
-    const F32 one_each = word_of(ones);
-    PK_UNROLL for (int v = 0; v < kTileVectors; ++v) peak[v] = load(panel.peak + v * kLanes);
-    for (int key = 0; key < count; key += 2) {
-      PK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const float* at = &logits_[key][v * kLanes];
-        peak[v] = max(max(load(at), load(at + kPanel)), peak[v]);
-      }
-    }
-    for (int word = 0; word < count / kValues; ++word) {
-      PK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        F32 weights[kValues];
-        PK_UNROLL for (int n = 0; n < kValues; ++n) {
-          const F32 logit = load(&logits_[word * kValues + n][v * kLanes]);
-          weights[n] = weight_of<kValues == 2>(logit - peak[v]);
-        }
-        const F32 rounded = word_of(weights);
-        store(&logits_[word][v * kLanes], rounded);
-        total[v] = Words::multiply_add(one_each, rounded, total[v]);
-      }
-    }
-    PK_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      fade[v] = weight_of(load(panel.peak + v * kLanes) - peak[v]);
-      store(panel.peak + v * kLanes, peak[v]);
-      store(panel.total + v * kLanes, fma(load(panel.total + v * kLanes), fade[v], total[v]));
-    }
-  }
-
-  Panel panels_[kMostTaskRows / kPanel];
-  typename L::KeyRows keys_;
-  typename L::KeyColumns values_;
-  typename L::Logits logits_;
-  KeyBlock blocks_[2];
+  Progress progress_[Block::kTaskRows / kPanel];
+  typename Block::Queries queries_[Block::kTaskRows / kPanel];
+  Block block_;
 };
 
 }  // namespace pk::PK_ISA

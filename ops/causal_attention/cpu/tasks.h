@@ -60,8 +60,8 @@ struct Task {
   const Attention& a;
   int64_t sequence = -1;
   Span queries = {}, keys = {};
-  int64_t kv_head = 0, first_row = 0, rows = 0;
-  bool has_few_rows = false, is_first_of_head = false;
+  int64_t kv_head = 0, sequence_rows = 0, first_row = 0, rows = 0;
+  bool is_first_of_head = false;
   // If there are several parts, the results of each go to its own slot.
   int64_t part = 0, parts = 1, slot = 0;
 
@@ -106,7 +106,7 @@ class Tasks {
     task_.part = piece % task_.parts;
     task_.slot = first_slot_ + task_.kv_head * task_.parts + task_.part;
     task_.first_row = (pieces_ - 1 - piece) / task_.parts * most_rows_;
-    task_.rows = min(most_rows_, rows_ - task_.first_row);
+    task_.rows = min(most_rows_, task_.sequence_rows - task_.first_row);
     return &task_;
   }
 
@@ -136,19 +136,18 @@ class Tasks {
       task_.keys = sequence_span(a.cu_seqlens_k, n, has(a.page_table) ? INT64_MAX : key_room(a));
       task_.keys.length = min(task_.keys.length, key_room(a));
     }
-    rows_ = task_.queries.length * group_size(a);
-    task_.has_few_rows = rows_ <= kFewRows;
+    const int64_t rows = task_.sequence_rows = task_.queries.length * group_size(a);
     const int64_t seen = prefix_keys(a) + task_.keys.length;
     const int64_t parts = parts_of(a.window ? min(a.window, seen) : seen);
-    const bool is_cut = rows_ && task_.has_few_rows && first_slot_ + parts * a.k.shape[2] <= slots_;
+    const bool is_cut = rows && rows <= kFewRows && first_slot_ + parts * a.k.shape[2] <= slots_;
     task_.parts = is_cut ? parts : 1;
-    pieces_ = ceil_div(rows_, most_rows_) * task_.parts;
+    pieces_ = ceil_div(rows, most_rows_) * task_.parts;
   }
 
   Task task_;
   const int64_t most_rows_, slots_;
-  // Of the present sequence: its first task and slot, and its rows and tasks for each KV head.
-  int64_t first_ = 0, first_slot_ = 0, rows_ = 0, pieces_ = 0;
+  // Of the present sequence: its first task and slot, and its tasks for each KV head.
+  int64_t first_ = 0, first_slot_ = 0, pieces_ = 0;
 };
 
 // Calls body(token, head) on the rows after the last sequence.

@@ -7,7 +7,19 @@
 #include <sys/auxv.h>
 #endif
 
+#if defined(__AVX512BW__) || PK_LANES == 8
+#define PK_HAS_WIDE_INTEGERS
+#endif
+
 namespace pk::PK_ISA {
+
+// Read a tile's sums through this. If GCC sees them as both types, it keeps two copies in the loop.
+PK_INLINE I32 integer_sums(F32 sums) {
+#ifdef PK_HAS_WIDE_INTEGERS
+  asm("" : "+v"(sums));
+#endif
+  return I32(sums);
+}
 
 PK_INLINE F32 broadcast_word(const float* word) { return F32(U32{} + load<uint32_t>(word)); }
 
@@ -31,10 +43,10 @@ struct Int16Words {
 
   static PK_INLINE F32 broadcast(const float* word) { return broadcast_word(word); }
   static PK_INLINE F32 multiply_add(F32 a, F32 b, F32 c) {
-#if defined(__AVX512BW__)
-    return F32(I32(c) + I32(_mm512_madd_epi16(__m512i(a), __m512i(b))));
-#elif PK_LANES == 8
-    return F32(I32(c) + I32(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+#ifdef PK_HAS_WIDE_INTEGERS
+    F32 products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(c), "=v"(products) : "v"(a), "v"(b));
+    return c;
 #else
     const auto low = [](F32 word) PK_INLINE_LAMBDA { return I32(U32(word) << 16) >> 16; };
     return F32(I32(c) + low(a) * low(b) + (I32(a) >> 16) * (I32(b) >> 16));
@@ -77,9 +89,13 @@ struct Int8Words {
 // Rounds values within [-127, 127] to nearest even, and stores them plus `offset`.
 template <class Code>
 PK_INLINE void store_codes(Code* to, F32 values, int offset) {
-  typedef Code Codes __attribute__((vector_size(kLanes * sizeof(Code))));
   // Adding this leaves the integer in the low bits.
-  store(to, __builtin_convertvector(I32(values + (0x1.8p23f + offset)), Codes));
+  const I32 codes = I32(values + (0x1.8p23f + offset));
+#if defined(__AVX512BW__)
+  if constexpr (sizeof(Code) == 1) return store(to, _mm512_cvtepi32_epi8(__m512i(codes)));
+#endif
+  typedef Code Codes __attribute__((vector_size(kLanes * sizeof(Code))));
+  store(to, __builtin_convertvector(codes, Codes));
 }
 
 }  // namespace pk::PK_ISA
