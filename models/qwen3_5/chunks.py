@@ -1,10 +1,13 @@
 """How much of a long prompt this family runs at a time on the CPU."""
 
+from ...ops.runtime.library import amx
 from ..patching.call import Call
 from ..patching.tracing import is_opaque
 
-#: A chunk's tokens on a rank, in all rows of the batch. With fewer, the matmuls slow down.
-_TOKENS = 2048
+#: A chunk's tokens on a rank, in all rows of the batch. With fewer, the matmuls slow down. With
+#: more, activations outgrow L3 and what malloc keeps, and each layer faults its pages in again.
+#: torch's matmul on AMX packs a weight for each call, and is so quick that it needs more to pay.
+_TOKENS = 4096 if amx.torch_is_faster_in_bf16() else 1024
 #: Each chunk reads every expert's weights, so each expert should get this many of its tokens.
 _TOKENS_AN_EXPERT = 192
 #: Each chunk also reads and writes every row's states.

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 
+from ..linear.joined import project
+
 ACTIVATIONS = ("silu", "swish")
 #: q, k, v, and the raw projections of g and beta, each [B, T, heads, ...].
 Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
@@ -33,16 +35,16 @@ def check_supported(mixer: Any) -> None:
 
 @force_accelerate_hooks("conv1d")
 def mix(mixer: Any, hidden: Tensor, convolve: Convolution, delta_rule: DeltaRule) -> Tensor:
-    """The layer on [B, T, hidden]. Its children are called, so their hooks and adapters run."""
+    """The layer on [B, T, hidden]. The hooks and adapters of its children run."""
     mixed, z, b, a = _project(mixer, hidden)
     q, k, v = convolve(mixer, mixed)
     del mixed
     heads = delta_rule(mixer, (q, k, v.view(z.shape), a, b))
     del q, k, v
     is_olmo = hasattr(mixer, "o_norm")
-    norm, project = (mixer.o_norm, mixer.o_proj) if is_olmo else (mixer.norm, mixer.out_proj)
+    norm, output_proj = (mixer.o_norm, mixer.o_proj) if is_olmo else (mixer.norm, mixer.out_proj)
     gated = norm(heads.view(-1, mixer.head_v_dim), z.reshape(-1, mixer.head_v_dim))
-    output: Tensor = project(gated.view(*hidden.shape[:2], mixer.value_dim))
+    output: Tensor = output_proj(gated.view(*hidden.shape[:2], mixer.value_dim))
     return output
 
 
@@ -81,15 +83,16 @@ def _project(mixer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor
     """
     heads = (mixer.num_v_heads, mixer.head_v_dim)
     if hasattr(mixer, "in_proj_qkv"):
-        mixed, z = mixer.in_proj_qkv(hidden), mixer.in_proj_z(hidden).unflatten(2, heads)
-        return mixed, z, mixer.in_proj_b(hidden), mixer.in_proj_a(hidden)
+        linears = mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_b, mixer.in_proj_a
+        mixed, z, b, a = project(hidden, *linears)
+        return mixed, z.unflatten(2, heads), b, a
     if hasattr(mixer, "in_proj_qkvz"):
         # Qwen3-Next interleaves its projections by key head.
         *qkv, z, b, a = mixer.fix_query_key_value_ordering(
-            mixer.in_proj_qkvz(hidden), mixer.in_proj_ba(hidden)
+            *project(hidden, mixer.in_proj_qkvz, mixer.in_proj_ba)
         )
     else:
-        qkv = [mixer.q_proj(hidden), mixer.k_proj(hidden), mixer.v_proj(hidden)]
-        b, a = mixer.b_proj(hidden), mixer.a_proj(hidden)
-        z = mixer.g_proj(hidden).unflatten(2, heads)
+        qkv = list(project(hidden, mixer.q_proj, mixer.k_proj, mixer.v_proj))
+        b, a, z = project(hidden, mixer.b_proj, mixer.a_proj, mixer.g_proj)
+        z = z.unflatten(2, heads)
     return torch.cat([part.flatten(2) for part in qkv], dim=2), z, b, a
