@@ -10,6 +10,11 @@ from .fallbacks import tell_now
 
 
 def is_opaque(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return True
+    # transformers tries to import JAX each time, which would show in a decode step.
+    if type(tensor) is Tensor and tensor.is_cpu:
+        return bool(torch_private.is_tracing())
     return bool(is_tracing(tensor) or tensor.is_meta)
 
 
