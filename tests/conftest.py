@@ -13,6 +13,7 @@ def pytest_addoption(parser):
         "--cpu-library", type=Path, help="test this CPU library, not the installed one"
     )
     parser.addoption("--cpu-isa", action="append", help="test only this instruction set level")
+    parser.addoption("--model-amx", action="store_true", help="run the amx level on a model")
     parser.addoption("--relay", help="for tests/aarch64: the command that runs the Arm library")
     parser.addoption("--huge", action="store_true", help="also run tests that need 10 GiB")
     parser.addoption("--nightly", action="store_true", help="also run the slow tests")

@@ -15,6 +15,7 @@ _KERNEL_TESTS = (
     "tests/ops/test_accuracy.py",
     "tests/ops/test_gated_norm.py",
     "tests/ops/test_properties.py",
+    "tests/ops/test_snapshots.py",
     "tests/ops/test_sparse.py",
     "-k",
     "not matrix or tp16",
@@ -63,16 +64,15 @@ def sanitize(session: nox.Session) -> None:
 
 @nox.session
 def avx512(session: nox.Session) -> None:
-    """Run the AVX-512 levels' source on SIMDe's models of its intrinsics. Needs only AVX2."""
+    """Run the AVX-512 and AMX levels on models of their instructions. Needs only AVX2."""
     share_environment(session)
     includes = f"{_EMULATORS / 'avx512'};{conda_prefix('simde', 'simde=0.8.2') / 'include'}"
     library = _build(
         session, "avx512", PREFILLKIT_SIMULATED_AVX512=includes, CMAKE_CXX_FLAGS_RELEASE="-O1"
     )
-    levels = ("--cpu-isa=avx512", "--cpu-isa=avx512bf16")
-    session.run(
-        "pytest", "-q", f"--cpu-library={library}", *levels, *_KERNEL_TESTS, *session.posargs
-    )
+    levels = ("--cpu-isa=avx512", "--cpu-isa=avx512bf16", "--cpu-isa=amx", "--model-amx")
+    tests = ("tests/ops/test_amx.py", *_KERNEL_TESTS, *session.posargs)
+    session.run("pytest", "-q", f"--cpu-library={library}", *levels, *tests)
 
 
 @nox.session

@@ -261,7 +261,7 @@ constexpr auto kFp32Kernel = kernel_of<ChunkJob<Fp32Words>, pk_gated_delta_args>
 
 #ifdef PK_HAS_BF16_DOT
 static const Kernel<pk_gated_delta_args>& kernel_for(const pk_gated_delta_args& args) {
-  static constexpr auto kBf16Kernel = kernel_of<ChunkJob<Bf16Words>, pk_gated_delta_args>(true);
+  static constexpr auto kBf16Kernel = bf16_kernel_of<ChunkJob, pk_gated_delta_args>(true);
   // In small heads the keys are nearly parallel, so the roundings to bf16 add up, not average out.
   const bool wide = min(args.q.shape[3], args.v.shape[3]) >= 32;
   return args.q.dtype == PK_BFLOAT16 && wide ? kBf16Kernel : kFp32Kernel;

@@ -10,8 +10,7 @@
 // their norms go into the coefficients.
 #pragma once
 
-#include "../../runtime/cpu/simd/matmul.h"
-#include "../../runtime/cpu/simd/rows.h"
+#include "../../runtime/cpu/simd/words.h"
 #include "common.h"
 #include "lookahead.h"
 
@@ -31,13 +30,13 @@ template <class Words>
 struct alignas(kCacheLine) Chunk {
   // Work inside a chunk grows with its length, and fp32 has no faster unit to hide that in. bf16
   // takes as many words, so that loading and storing the state costs the same share.
-  static constexpr int kLength = 16 * Words::kValues;
+  static constexpr int kTokenWords = 16, kLength = kTokenWords * Words::kValues;
   static constexpr bool kPaired = Words::kValues == 2;
 
   // Shared by the value heads of a group.
   float q[kLength][kPitch];
   float k[kLength][kPitch];
-  float k_token_pairs[kLength / 2][kPitch];  // only if kPaired
+  float k_token_pairs[kMaxHeadSize][kTokenWords];  // only if kPaired
   float k_transposed[kMaxHeadSize][kLength];
   float qk[kLength][kLength];
   float kk[kLength][kLength];
@@ -165,33 +164,35 @@ struct alignas(kCacheLine) Chunk {
   __attribute__((noinline)) void multiply_by_keys(float (*product)[kLength],
                                                   float (*left)[kPitch]) {
     constexpr int kVectors = min(kTileVectors, kLength / kLanes);
-    for_row_tiles(rows, [&](auto height, int64_t i) PK_INLINE_LAMBDA {
-      for (int64_t j = 0; j < i + height.value; j += kVectors * kLanes) {
-        Tile<height.value, kVectors> tile = {};
-        tile.template add_product<Words, kPitch, 1, kLength>(left[i], &k_transposed[0][j], depth());
-        tile.each([&](F32& value, int r, int c)
-                      PK_INLINE_LAMBDA { store(&product[i + r][j + c], value); });
-      }
-    });
+    for (int64_t j = 0; j < rows; j += kVectors * kLanes) {
+      multiply_panel<Words, kVectors>(left[j], kPitch, &k_transposed[0][j], kLength, rows - j,
+                                      depth(), [&](auto& tile, int64_t i) PK_INLINE_LAMBDA {
+                                        tile.each([&](F32& value, int r, int c) PK_INLINE_LAMBDA {
+                                          store(&product[j + i + r][j + c], value);
+                                        });
+                                      });
+    }
   }
 
   // The state update sums over tokens, so its words pair two tokens, not two elements of a key.
   void pair_tokens() {
-    for (int64_t i = 0; i < rows; i += 2) {
-      for (int64_t d = 0; d < depth(); d += kLanes) {
-        const U32 a = load<U32>(&k[i][d]), b = load<U32>(&k[i + 1][d]);
-        store_even_odd(&k_token_pairs[i / 2][2 * d],
-                       {F32(low_halves(a, b)), F32(high_halves(a, b))});
-      }
+    for (int64_t d = 0; d < depth(); ++d) {
+      const Pair tokens = load_even_odd(k_transposed[d]);
+      store(k_token_pairs[2 * d], low_halves(U32(tokens.first), U32(tokens.second)));
+      store(k_token_pairs[2 * d + 1], high_halves(U32(tokens.first), U32(tokens.second)));
     }
+  }
+
+  // Calls finish(tile, first token) on the product of the chunk's q or k and the state.
+  template <class Finish>
+  PK_INLINE void read_state(const float (*left)[kPitch], Panel state, Finish finish) {
+    multiply_panel<Words>(left[0], kPitch, state.words, kPanel, rows, depth(), finish);
   }
 
   // Forward substitution by blocks of rows, and inside a block in registers.
   __attribute__((noinline)) void solve_for_u(Panel state, int64_t column) {
-    for_row_tiles(rows, [&](auto height, int64_t i) PK_INLINE_LAMBDA {
+    read_state(k, state, [&](auto& tile, int64_t i) PK_INLINE_LAMBDA {
       lookahead.step();
-      Tile<height.value> tile = {};
-      tile.template add_product<Words, kPitch, 1, kPanel>(k[i], state.words, depth());
       tile.each([&](F32& value, int r, int c) PK_INLINE_LAMBDA {
         value = fma(value, splat(k_state[i + r]), load(&values[i + r][column + c]) * beta[i + r]);
       });
@@ -208,31 +209,27 @@ struct alignas(kCacheLine) Chunk {
   }
 
   __attribute__((noinline)) void compute_outputs(Panel state, int64_t column) {
-    for_row_tiles(rows, [&](auto height, int64_t i) PK_INLINE_LAMBDA {
+    read_state(q, state, [&](auto& tile, int64_t i) PK_INLINE_LAMBDA {
       lookahead.step();
-      Tile<height.value> tile = {};
-      tile.template add_product<Words, kPitch, 1, kPanel>(q[i], state.words, depth());
       tile.each([&](F32& value, int r, int) PK_INLINE_LAMBDA { value *= q_state[i + r]; });
-      tile.template add_product<Fp32Words, kLength, 1, kPanel>(attend[i], u[0], i + height.value);
+      tile.template add_product<Fp32Words, kLength, 1, kPanel>(attend[i], u[0], i + tile.kRows);
       tile.each([&](F32& value, int r, int c)
                     PK_INLINE_LAMBDA { store(&values[i + r][column + c], value); });
     });
   }
 
   __attribute__((noinline)) void update_state(Panel state) {
-    const float* keys = kPaired ? k_token_pairs[0] : k[0];
-    const int64_t token_words = rows / Words::kValues;
-    for_row_tiles(key_rows, [&](auto height, int64_t row) PK_INLINE_LAMBDA {
-      lookahead.step();
-      float* stored = state.values + row * kPanel;
-      Tile<height.value> tile;
-      tile.each([&](F32& value, int r, int c)
-                    PK_INLINE_LAMBDA { value = load(stored + r * kPanel + c) * state_decay; });
-      tile.template add_product<Words, 1, kPitch, kPanel>(keys + row, carried[0], token_words);
-      tile.each([&](F32& value, int r, int c)
-                    PK_INLINE_LAMBDA { store(stored + r * kPanel + c, value); });
-      if constexpr (kPaired) store_words(state.words, row, tile);
-    });
+    const float* keys = kPaired ? k_token_pairs[0] : k_transposed[0];
+    const F32 decay = splat(state_decay);
+    multiply_panel<Words>(keys, kTokenWords, carried[0], kPanel, key_rows, rows / Words::kValues,
+                          [&](auto& tile, int64_t row) PK_INLINE_LAMBDA {
+                            lookahead.step();
+                            tile.each([&](F32& value, int r, int c) PK_INLINE_LAMBDA {
+                              float* stored = state.values + (row + r) * kPanel + c;
+                              store(stored, value = fma(load(stored), decay, value));
+                            });
+                            if constexpr (kPaired) store_words(state.words, row, tile);
+                          });
   }
 };
 

@@ -25,7 +25,7 @@ struct alignas(kCacheLine) Buffers {
 };
 
 struct Query {
-  float* heads;  // in tiles of [D][heads of the tile]
+  float* heads;
   float* weights;
   Leaders leaders;
   Range keys;
@@ -39,6 +39,7 @@ class TopkJob {
       : a_(args),
         size_(args.q.shape[2]),
         depth_(ceil_div(size_, Words::kValues)),
+        pitch_(round_up(depth_, 32) + 16),
         heads_(round_up(args.q.shape[1], 2)),
         k_(args.out.shape[1]),
         b_(arena.take<Buffers>()) {
@@ -46,7 +47,7 @@ class TopkJob {
     const int64_t scored =
         k_ < args.keys.shape[0] ? min<int64_t>(kTaskQueries, args.q.shape[0]) : 0;
     for (Query* query = queries_; query < queries_ + scored; ++query) {
-      query->heads = arena.take(heads_ * depth_);
+      query->heads = arena.take(heads_ * pitch_);
       query->weights = arena.take(round_up(heads_, kPairLanes));
       query->leaders = Leaders(k_, arena);
     }
@@ -101,15 +102,10 @@ class TopkJob {
     query.out = out;
     query.leaders.clear();
     read_row(query.weights, row_of(a_.weights, 1, t), a_.q.shape[1]);
-    for_row_tiles(heads_, [&](auto height, int64_t first) {
-      constexpr int kRows = decltype(height)::value;
-      float* const row = b_->staged[0];
-      for (int h = 0; h < kRows; ++h) {
-        first + h < a_.q.shape[1] ? read_words<Words>(row, row_of(a_.q, 2, t, first + h), size_)
-                                  : zero(row, size_);
-        for (int d = 0; d < depth_; ++d) query.heads[first * depth_ + d * kRows + h] = row[d];
-      }
-    });
+    for (int64_t h = 0; h < heads_; ++h) {
+      float* const row = query.heads + h * pitch_;
+      h < a_.q.shape[1] ? read_words<Words>(row, row_of(a_.q, 2, t, h), size_) : zero(row, depth_);
+    }
   }
 
   void transpose_keys(int64_t first) {
@@ -128,16 +124,13 @@ class TopkJob {
 
   void score(Query& query, int64_t first_key) {
     F32 scores[kTileVectors] = {};
-    for_row_tiles(heads_, [&](auto height, int64_t first) PK_INLINE_LAMBDA {
-      constexpr int kRows = decltype(height)::value;
-      Tile<kRows> tile = {};
-      tile.template add_product<Words, 1, kRows, kPanel>(query.heads + first * depth_, b_->panel[0],
-                                                         depth_);
-      tile.each([&](F32 product, int h, int lane) PK_INLINE_LAMBDA {
-        F32& sum = scores[lane / kLanes];
-        sum = fma(max(product, F32{}), splat(query.weights[first + h]), sum);
-      });
-    });
+    multiply_panel<Words>(query.heads, pitch_, b_->panel[0], kPanel, heads_, depth_,
+                          [&](auto& tile, int64_t first) PK_INLINE_LAMBDA {
+                            tile.each([&](F32 product, int h, int lane) PK_INLINE_LAMBDA {
+                              F32& sum = scores[lane / kLanes];
+                              sum = fma(max(product, F32{}), splat(query.weights[first + h]), sum);
+                            });
+                          });
     int32_t ranks[kPanel];
     PK_UNROLL for (int v = 0; v < kTileVectors; ++v) store(ranks + v * kLanes, ranks_of(scores[v]));
     const int64_t end = min(query.keys.end, first_key + kPanel);
@@ -149,6 +142,7 @@ class TopkJob {
   const pk_index_topk_args& a_;
   const int size_;
   const int depth_;      // in words
+  const int pitch_;      // of a query's heads: an odd number of cache lines
   const int64_t heads_;  // padded with a zero head to an even number
   const int64_t k_;
   Buffers* const b_;

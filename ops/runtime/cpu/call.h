@@ -9,12 +9,18 @@
 // Defines the entry points `entry`, over the kernels that an operator's sources define as `name`,
 // one for each level. The rest is an expression that checks `args`, and any check on index values.
 #define PK_CPU_ENTRY_POINTS(entry, Args, name, ...)                                       \
+  PK_OPTIONAL_KERNEL(amx, name, Args)                                                     \
   PK_CPU_LEVELS(PK_DECLARE_KERNEL, name, Args)                                            \
   constexpr pk::cpu::Kernels<Args> name = {PK_CPU_LEVELS(PK_KERNEL_ADDRESS, name, Args)}; \
   PK_ENTRY_POINTS(entry, Args, pk::cpu::Call(name, context, __VA_ARGS__))
 #define PK_DECLARE_KERNEL(isa, name, Args) \
   namespace pk::isa {                      \
   extern const Kernel<Args> name;          \
+  }
+// Its address is null if no source defines it.
+#define PK_OPTIONAL_KERNEL(isa, name, Args)                                   \
+  namespace pk::isa {                                                         \
+  extern const Kernel<Args> name __attribute__((weak, visibility("hidden"))); \
   }
 #define PK_KERNEL_ADDRESS(isa, name, Args) &pk::isa::name,
 
@@ -23,6 +29,10 @@ namespace pk::cpu {
 template <class Args>
 struct Kernels {
   const Kernel<Args>* at_level[kBuiltLevels];
+
+  const Kernel<Args>& at(const Level& level) const {
+    return *at_level[at_level[level.index] ? level.index : level_without_tiles().index];
+  }
 };
 
 template <class Args>
@@ -37,7 +47,7 @@ class Call {
         check_indices_(check_indices),
         check_always_(check_always),
         context_(read_struct(context)),
-        kernel_(*kernels.at_level[level_for(context_).index]) {
+        kernel_(kernels.at(level_for(context_))) {
     const Plan plan = kernel_.plan(args_);
     const int64_t threads = context_.parallel_for ? context_.threads : 1;
     workers_ = std::max<int64_t>(1, std::min(threads, plan.most_workers));

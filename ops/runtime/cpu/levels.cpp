@@ -10,6 +10,10 @@
 #include <cpuid.h>
 #endif
 
+namespace pk::amx {
+bool tiles_work();
+}
+
 namespace pk::cpu {
 namespace {
 
@@ -44,21 +48,45 @@ struct Cpuid {
 #endif
 }
 
-// Intel's chips with AMX run BF16 dot products at about half the rate of plain fp32 FMAs.
-[[maybe_unused]] bool bf16_dots_pay() { return !(Cpuid(7, 0).edx >> 22 & 1); }
+bool chip_has_amx() { return (Cpuid(7, 0).edx >> 22 & 1) && (Cpuid(7, 0).edx >> 24 & 1); }
+
+// Inline, so that a build without the level does not refer to its code.
+inline bool has_amx() { return has_avx512bf16() && chip_has_amx() && amx::tiles_work(); }
+
+// Whether a level has been timed to beat avx512 on this chip. Otherwise it is never the default.
+bool beats_avx512(const std::string& level) {
+  // No chip has timed it yet.
+  if (level == "amx") return false;
+  // Intel's chips with AMX run BF16 dot products at about half the rate of plain fp32 FMAs.
+  return level == "avx512bf16" && !chip_has_amx();
+}
 #endif
 
 [[maybe_unused]] bool has_neon() { return true; }
 bool has_portable() { return true; }
 
+// Asked only when needed, and once: CPUID is slow in a virtual machine, and the tiles' permission
+// makes every signal's frame larger.
+template <bool (*kHas)()>
+bool once() {
+  static const bool has = kHas();
+  return has;
+}
+
 // Best first.
 const std::vector<Level>& levels() {
   static const std::vector<Level> ranked = [] {
     std::vector<Level> all;
-#define PK_ADD_LEVEL(isa, ...) all.insert(all.begin(), Level{#isa, int(all.size()), has_##isa()});
+#define PK_ADD_LEVEL(isa, ...) \
+  all.insert(all.begin(), Level{#isa, int(all.size()), once<has_##isa>});
     PK_CPU_LEVELS(PK_ADD_LEVEL, )
 #ifdef __x86_64__
-    if (!std::strcmp(all[0].name, "avx512bf16") && !bf16_dots_pay()) std::swap(all[0], all[1]);
+    const auto avx512 = std::find_if(all.begin(), all.end(), [](const Level& level) {
+      return !std::strcmp(level.name, "avx512");
+    });
+    const auto slower = std::stable_partition(
+        all.begin(), avx512, [](const Level& level) { return beats_avx512(level.name); });
+    std::rotate(slower, avx512, avx512 + 1);
 #endif
     return all;
   }();
@@ -68,7 +96,7 @@ const std::vector<Level>& levels() {
 std::string names(bool only_runnable) {
   std::string joined;
   for (const Level& level : levels()) {
-    if (level.runnable || !only_runnable) (joined += joined.empty() ? "" : " ") += level.name;
+    if (!only_runnable || level.runs()) (joined += joined.empty() ? "" : " ") += level.name;
   }
   return joined;
 }
@@ -80,18 +108,26 @@ const Level& level_for(const pk_context& context) {
   static const std::string forced = variable ? variable : "";
   const char* wanted = context.cpu_isa ? context.cpu_isa : forced.c_str();
   for (const Level& level : levels()) {
-    if (level.runnable && (!*wanted || !std::strcmp(wanted, level.name))) return level;
+    if ((!*wanted || !std::strcmp(wanted, level.name)) && level.runs()) return level;
   }
   throw Error{PK_UNSUPPORTED, std::string(context.cpu_isa ? "cpu_isa" : "PREFILLKIT_CPU_ISA") +
                                   " is '" + wanted +
                                   "', expected a level that this machine runs: " + names(true)};
 }
 
+const Level& level_without_tiles() {
+  return *std::find_if(levels().begin(), levels().end(), [](const Level& level) {
+    return std::strcmp(level.name, "amx") && level.runs();
+  });
+}
+
 }  // namespace pk::cpu
 
 const char* pk_cpu_isas(int32_t runnable) {
-  static const std::string lists[] = {pk::cpu::names(false), pk::cpu::names(true)};
-  return lists[runnable != 0].c_str();
+  static const std::string built = pk::cpu::names(false);
+  if (!runnable) return built.c_str();
+  static const std::string running = pk::cpu::names(true);
+  return running.c_str();
 }
 
 int32_t pk_cpu_isa(const pk_context* context, const char** name) {

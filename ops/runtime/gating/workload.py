@@ -17,7 +17,7 @@ from .case import BF16, DTYPE_NAMES, FP32
 
 HEAD_DIM = 128
 RAGGED = [700, 13, 301, 1, 95, 937]
-_BF16_LEVELS = ("avx512bf16",)
+_BF16_LEVELS = ("avx512bf16", "amx")
 
 
 @dataclass(frozen=True)

@@ -23,12 +23,15 @@ constexpr int kPitch = kMaxHeadSize + 16;
 constexpr int kPanel = kTileVectors * kLanes;
 // With these, a task's three large buffers fit in half a MiB of L2.
 constexpr int kHeads = 64;
-constexpr int kBlockRows = 72;
+// A multiple of every level's register tile, and in pairs of AMX's tile.
+constexpr int kBlockRows = 96;
+constexpr int kWeightPitch = kBlockRows + 16;
 
 struct alignas(kCacheLine) Buffers {
   float q[kHeads / kPanel][kMaxHeadSize][kPanel];  // transposed
   float rows[kBlockRows][kPitch];
   float weights[kBlockRows][kHeads];
+  float by_head[kHeads][kWeightPitch];  // the weights, as words
   float sums[kHeads][kPitch];
   float peak[kHeads];
   float total[kHeads];  // the denominator, over exp(peak)
@@ -168,19 +171,18 @@ class AttentionJob {
   void score(int rows, char* const* next, int next_rows) {
     const float scale = a_.scale;
     if (rows % 2) zero(b_->rows[rows], round_up(depth_, kLanes));
-    for_row_tiles(round_up(rows, 2), [&](auto height, int64_t row) PK_INLINE_LAMBDA {
-      constexpr int kRows = decltype(height)::value;
-      for (int64_t r = row; r < min<int64_t>(row + kRows, next_rows); ++r) {
-        prefetch(next[r], size_ * element_bytes(a_.q.dtype));
-      }
-      for (int h = 0; h < heads_; h += kPanel) {
-        Tile<kRows, kVectors> tile = {};
-        tile.template add_product<Words, kPitch, 1, kPanel>(b_->rows[row], b_->q[h / kPanel][0],
-                                                            depth_);
-        tile.each([&](F32 logit, int r, int lane)
-                      PK_INLINE_LAMBDA { store(&b_->weights[row + r][h + lane], logit * scale); });
-      }
-    });
+    for (int h = 0; h < heads_; h += kPanel) {
+      multiply_panel<Words, kVectors>(
+          b_->rows[0], kPitch, b_->q[h / kPanel][0], kPanel, round_up(rows, 2), depth_,
+          [&](auto& tile, int64_t row) PK_INLINE_LAMBDA {
+            for (int64_t r = row; h == 0 && r < min<int64_t>(row + tile.kRows, next_rows); ++r) {
+              prefetch(next[r], size_ * element_bytes(a_.q.dtype));
+            }
+            tile.each([&](F32 logit, int r, int lane) PK_INLINE_LAMBDA {
+              store(&b_->weights[row + r][h + lane], logit * scale);
+            });
+          });
+    }
   }
 
   void exponentiate(int rows) {
@@ -219,16 +221,21 @@ class AttentionJob {
 
   // A panel of the rows stays in L1 for all heads.
   void accumulate(int depth, bool is_first) {
+    for (int h = 0; h < heads_; h += kLanes) {
+      for (int d = 0; d < depth; d += kLanes) {
+        transpose_square(&b_->by_head[h][d], kWeightPitch, &b_->weights[d * Words::kValues][h],
+                         Words::kValues * kHeads);
+      }
+    }
     for (int column = 0; column < size_; column += kPanel) {
-      for_row_tiles(round_up(heads_, 2), [&](auto height, int64_t head) PK_INLINE_LAMBDA {
-        Tile<decltype(height)::value> tile = {};
-        tile.template add_product<Words, 1, Words::kValues * kHeads, Words::kValues * kPitch>(
-            &b_->weights[0][head], &b_->rows[0][column], depth);
-        tile.each([&](F32 sum, int h, int lane) PK_INLINE_LAMBDA {
-          float* at = &b_->sums[head + h][column + lane];
-          store(at, is_first ? sum : fma(load(at), splat(b_->fade[head + h]), sum));
-        });
-      });
+      multiply_panel<Words>(
+          b_->by_head[0], kWeightPitch, &b_->rows[0][column], Words::kValues * kPitch,
+          round_up(heads_, 2), depth, [&](auto& tile, int64_t head) PK_INLINE_LAMBDA {
+            tile.each([&](F32 sum, int h, int lane) PK_INLINE_LAMBDA {
+              float* at = &b_->sums[head + h][column + lane];
+              store(at, is_first ? sum : fma(load(at), splat(b_->fade[head + h]), sum));
+            });
+          });
     }
   }
 

@@ -26,6 +26,8 @@ struct Bf16Words {
 
 template <int kRowCount, int kVectorCount = kTileVectors>
 struct Tile {
+  static constexpr int kRows = kRowCount;
+
   F32 at[kRowCount][kVectorCount];
 
   // Calls body(value, row, first column) on each vector.
@@ -36,20 +38,26 @@ struct Tile {
     }
   }
 
-  // this[r][c] += left[r * kRowStep + d * kDepthStep] * right[d * kRightPitch + c], over d.
-  template <class Words, int kRowStep, int kDepthStep, int kRightPitch>
-  PK_INLINE void add_product(const float* left, const float* right, int64_t depth) {
-    _Pragma("GCC unroll 2") for (const float* end = right + depth * kRightPitch; right != end;
-                                 left += kDepthStep, right += kRightPitch) {
+  // this[r][c] += left[r * row_step + d * depth_step] * right[d * right_pitch + c], over d.
+  template <class Words>
+  PK_INLINE void add_product(const float* left, int64_t row_step, int64_t depth_step,
+                             const float* right, int64_t right_pitch, int64_t depth) {
+    _Pragma("GCC unroll 2") for (const float* end = right + depth * right_pitch; right != end;
+                                 left += depth_step, right += right_pitch) {
       F32 columns[kVectorCount];
       PK_UNROLL for (int v = 0; v < kVectorCount; ++v) columns[v] = load(right + v * kLanes);
       PK_UNROLL for (int r = 0; r < kRowCount; ++r) {
-        const F32 word = Words::broadcast(left + r * kRowStep);
+        const F32 word = Words::broadcast(left + r * row_step);
         PK_UNROLL for (int v = 0; v < kVectorCount; ++v) {
           at[r][v] = Words::multiply_add(word, columns[v], at[r][v]);
         }
       }
     }
+  }
+
+  template <class Words, int kRowStep, int kDepthStep, int kRightPitch>
+  PK_INLINE void add_product(const float* left, const float* right, int64_t depth) {
+    add_product<Words>(left, kRowStep, kDepthStep, right, kRightPitch, depth);
   }
 };
 
