@@ -13,6 +13,7 @@ _EMULATORS = ROOT / "ci" / "emulators" / "cpu"
 #: The tests that take another library, without the convolution's matrix, which varies only sizes.
 _KERNEL_TESTS = (
     "tests/ops/test_accuracy.py",
+    "tests/ops/test_causal_attention.py",
     "tests/ops/test_gated_norm.py",
     "tests/ops/test_properties.py",
     "tests/ops/test_snapshots.py",

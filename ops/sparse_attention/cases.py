@@ -101,6 +101,8 @@ def cases() -> Iterator[Case]:
         yield Attention(5, 64, 512, dtype, 128, chosen=512).named(f"{name}-flash")
     for heads, size in ((1, 1), (3, 7), (8, 100), (17, 33), (33, 16), (64, 24), (130, 40)):
         yield Attention(40, heads, size, FP32).named(f"heads-{heads}-size-{size}")
+    for heads, size in ((7, 100), (17, 33), (130, 42)):
+        yield Attention(12, heads, size).named(f"bf16-heads-{heads}-size-{size}")
     for layout in ("sliced", "unaligned", "transposed", "far"):
         yield Attention(layout=layout).named(f"rows-{layout}")
     yield Attention(1, 64, 128).named("decode")

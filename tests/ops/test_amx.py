@@ -25,8 +25,10 @@ CASES = (
     "chunk/bf16-ragged",
     "chunk/bf16-size-100-72",
     "sparse/bf16-indices",
-    "sparse/heads-8-size-100",
+    "sparse/bf16-heads-17-size-33",
     "topk/bf16-normal",
+    "attention/bf16-heads-3-size-48",
+    "gradients/attention/bf16-heads-3-size-48",
 )
 #: As trap.cpp numbers them.
 LACKS = {"cpuid-bits": 1, "permission": 2, "right-sums": 3}

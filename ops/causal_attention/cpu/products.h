@@ -1,7 +1,7 @@
 // The one matrix product of attention on many rows: row-major words times a panel.
 #pragma once
 
-#include "../../runtime/cpu/simd/matmul.h"
+#include "../../runtime/cpu/simd/panel_product.h"
 #include "keys.h"
 
 namespace pk::PK_ISA {
@@ -11,12 +11,12 @@ namespace pk::PK_ISA {
 template <class Words, int kLeftPitch, class Finish>
 PK_INLINE void multiply(const float (*left)[kLeftPitch], const float (*right)[kPanel], int rows,
                         int depth, Lookahead& lookahead, Finish finish) {
-  for_row_tiles(rows, [&](auto height, int64_t first) PK_INLINE_LAMBDA {
-    lookahead();
-    Tile<decltype(height)::value> tile = {};
-    tile.template add_product<Words, kLeftPitch, 1, kPanel>(left[first], right[0], depth);
-    tile.each([&](F32 sums, int r, int lane) PK_INLINE_LAMBDA { finish(sums, first + r, lane); });
-  });
+  multiply_panel<Words>(left[0], kLeftPitch, right[0], kPanel, rows, depth,
+                        [&](auto& tile, int64_t first) PK_INLINE_LAMBDA {
+                          lookahead();
+                          tile.each([&](F32 sums, int r, int lane)
+                                        PK_INLINE_LAMBDA { finish(sums, first + r, lane); });
+                        });
 }
 
 }  // namespace pk::PK_ISA
