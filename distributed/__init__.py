@@ -14,7 +14,7 @@ from .mesh import init_mesh
 from .plan import PrefillPlan, plan_prefill
 from .replica import RankMismatchError
 from .splitting.pretrained import from_pretrained
-from .splitting.supported import parallelize, supported_models
+from .splitting.supported import parallelize, prepare_trainer, supported_models
 
 if TYPE_CHECKING:
     from .splitting.deepseek_v4.mtp import MtpDraft as MtpDraft
@@ -30,6 +30,7 @@ __all__ = [
     "init_mesh",
     "parallelize",
     "plan_prefill",
+    "prepare_trainer",
     "supported_models",
 ]
 

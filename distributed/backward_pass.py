@@ -1,6 +1,7 @@
 """Whether a split operator has a backward pass, on which all of its ranks must agree."""
 
 from collections.abc import Iterable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -37,10 +38,25 @@ def any_rank_needs_gradients(
     return mine or bool(torch.cat(votes).any())
 
 
+NOT_FOR_TRAINING = (
+    "this parallelized model is for inference and has no backward pass: run it under "
+    "torch.no_grad(), or to train it, call parallelize(model, mesh, train=True)"
+)
+
+
 def refuse_gradients(*tensors: Tensor) -> None:
-    """For a parallelized model, which writes caches in place."""
+    """For a split prefill that writes caches in place."""
     if wanted(*tensors):
-        raise RuntimeError(
-            "a parallelized model is for inference and has no backward pass, but an input or a "
-            "weight requires grad: run under torch.no_grad()"
-        )
+        raise RuntimeError(f"an input or a weight requires grad, but {NOT_FOR_TRAINING}")
+
+
+class RefusedBackward(torch.autograd.Function):
+    """Gives a frozen model's result a backward pass that says why there is none."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, anchor: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(NOT_FOR_TRAINING)

@@ -18,7 +18,8 @@ def contents(tensor: Tensor) -> str:
         aligned = data.clone() if data.storage_offset() % _WORD_BYTES else data
         table = aligned[:body].view(torch.int64).view(-1, _WIDTH)
         data = torch.cat([as_bytes(table.sum(0)), as_bytes(table.sum(1)), data[body:]])
-    checksum = zlib.crc32(data.cpu().numpy().data)
+    # A copy, since memory that NumPy has seen can never be resized, as FSDP resizes a weight's.
+    checksum = zlib.crc32(data.to("cpu", copy=True).numpy().data)
     return f"{tuple(tensor.shape)} {tensor.dtype} with checksum {checksum}"
 
 

@@ -53,11 +53,8 @@ def cp_causal_conv1d_qkv(
     shared = {**options, "weight": weight, **shared_by_operators(initial_state)}
     with joint_call("cp_causal_conv1d_qkv", plan, group, shared):
         initial_state = _checked_state(x, weight, plan, initial_state)
-        halos = _halos(x, initial_state.shape[2], plan).to(initial_state.dtype)
         needs_gradients = any_rank_needs_gradients((x, weight, bias, initial_state), plan, group)
-        if needs_gradients and not halos.requires_grad:
-            halos.requires_grad_()
-        starts, final_state = _states(initial_state, halos, plan, group)
+        starts, final_state = piece_states(x, initial_state, plan, group, needs_gradients)
         q, k, v = ops.causal_conv1d_qkv(
             x,
             weight,
@@ -89,20 +86,33 @@ def _checked_state(
     return initial_state
 
 
-def _halos(x: Tensor, columns: int, plan: PrefillPlan) -> Tensor:
+def _halos(x: Tensor, columns: int, plan: PrefillPlan, first_row: int) -> Tensor:
     """[pieces * L, D]: each local piece's last L rows. A shorter one begins with unread rows."""
-    ends = plan.q_lens.cumsum(0)
+    ends = first_row + plan.q_lens.cumsum(0)
     rows = ends[:, None] + torch.arange(-columns, 0, device=ends.device)
     # Padding keeps x in the graph, so that a rank without rows joins the backward exchange too.
     source = x if len(x) else F.pad(x, (0, 0, 0, 1))
     return source.index_select(0, upload(rows.flatten().clamp_min(0), x.device))
 
 
-def _states(
-    initial_state: Tensor, halos: Tensor, plan: PrefillPlan, group: ProcessGroup | None
+def piece_states(
+    x: Tensor,
+    initial_state: Tensor,
+    plan: PrefillPlan,
+    group: ProcessGroup | None,
+    needs_gradients: bool = False,
+    first_row: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """The state at each local piece's start, and at each sequence's end."""
+    """The state at each local piece's start, and at each sequence's end.
+
+    Args:
+        needs_gradients: whether another rank's `x` may require grad, though this one does not.
+        first_row: where the plan's rows begin in `x`.
+    """
     _, channels, columns = initial_state.shape
+    halos = _halos(x, columns, plan, first_row).to(initial_state.dtype)
+    if needs_gradients and not halos.requires_grad:
+        halos.requires_grad_()
     is_alone = len(plan.rows_per_rank) == 1
     by_rank = [halos] if is_alone else all_gather(halos, checked_group(plan, group))
     table = torch.cat([initial_state.mT.flatten(0, 1), *by_rank])

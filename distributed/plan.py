@@ -129,11 +129,11 @@ def plan_prefill(
     mine = owned[cp_rank]
     device = q_lens.device if isinstance(q_lens, Tensor) else torch.device("cpu")
     return PrefillPlan(
-        rows=_ranges(_starts(sizes)[:, mine], sizes[:, mine]).to(device),
+        rows=ranges(_starts(sizes)[:, mine], sizes[:, mine]).to(device),
         q_lens=sizes[:, mine].flatten().to(device),
         kv_lens=(prefixes[:, None] + bounds[:, mine + 1]).flatten().to(device),
         seq_ids=torch.arange(len(lengths), device=device).repeat_interleave(len(mine)),
-        restore=_ranges(gathered_starts, sizes).to(device),
+        restore=ranges(gathered_starts, sizes).to(device),
         piece_lens=sizes.to(device),
         rows_per_rank=tuple(sizes_by_rank.sum((1, 2)).tolist()),
         cp_rank=cp_rank,
@@ -200,7 +200,7 @@ def _starts(sizes: Tensor) -> Tensor:
     return sizes.flatten().cumsum(0).view(sizes.shape) - sizes
 
 
-def _ranges(starts: Tensor, sizes: Tensor) -> Tensor:
+def ranges(starts: Tensor, sizes: Tensor) -> Tensor:
     """The concatenation of every `arange(start, start + size)`."""
     offsets = _starts(sizes).flatten()
     shifts = starts.flatten() - offsets

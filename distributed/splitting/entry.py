@@ -8,21 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache
+from transformers.utils import ModelOutput
 
 from ...models.caches import CACHE_KEYWORD
-from ...models.patching.call import by_name, cache_in, positional_names, tokens_in
-from ...models.patching.stand_in import Forward
+from ...models.patching.arguments import KEPT_ROWS
+from ...models.patching.call import Call, by_name, cache_in, positional_names, tokens_in
+from ...models.patching.markers import read_layout
+from ...models.patching.outer import GRIDS
+from ...models.patching.stand_in import Forward, fallbacks_of, stand_in_of
+from ..backward_pass import RefusedBackward
 from ..replica import Fields
 from .comparison import describe, describe_call, describe_config, records_past, require_like_caches
 from .family import Parallelism
 from .obstacles import adapter_state
+from .training.loss import loss_obstacles, run_with_split_loss
 from .weights import require_same_weights
 
 # A step this short, on a cache that can roll back, is speculative verification.
 MAX_VERIFIED_TOKENS = 64
-
-# Carries `logits_to_keep` down to the decoder, which then gathers only those rows.
-KEPT_ROWS = "prefillkit_kept_rows"
 
 
 class Entry(Forward):
@@ -51,10 +54,48 @@ class Entry(Forward):
         return self.stock(**given)
 
     def prefill(self, given: dict[str, Any]) -> Any:
-        kept = given.get("logits_to_keep")
-        if self.layer is self.model and isinstance(kept, int) and kept > 0:
+        model, kept = self.model, given.get("logits_to_keep")
+        _refuse_packed_images(model, given)
+        if self.layer is not model or model.get_output_embeddings() is None:
+            return self.stock(**given)
+        if isinstance(kept, int) and kept > 0:
             given = {**given, KEPT_ROWS: kept}
+        if not model._parallelism.trains:
+            return _without_backward(self.stock(**given), model.training)
+        if given.get("labels") is not None and can_split(
+            model, loss_obstacles(model, given), "a loss"
+        ):
+            return run_with_split_loss(model, given, self.stock)
         return self.stock(**given)
+
+
+def can_split(model: Any, obstacles: Iterator[str], work: str = "a prefill") -> bool:
+    """If there is an obstacle, say that every rank will do all of the work."""
+    parallelism: Parallelism = model._parallelism
+    obstacle = next(obstacles, None)
+    parallelism.replica.require_same(work, {"what keeps it from being split": obstacle})
+    if obstacle:
+        fallbacks = fallbacks_of(parallelism.family.decoder(model))
+        fallbacks.tell(f"{work} with {obstacle} is not split over CP ranks")
+    return obstacle is None
+
+
+def _refuse_packed_images(model: Any, given: dict[str, Any]) -> None:
+    """It is `patch` that gives each image the positions that it has in its own sequence."""
+    decoder = model._parallelism.family.decoder(model)
+    is_at_risk = any(given.get(name) is not None for name in GRIDS) and not stand_in_of(decoder)
+    if is_at_risk and read_layout(Call(decoder, given)).starts is not None:
+        raise ValueError("packed sequences with images need prefillkit.patch(model) too")
+
+
+def _without_backward(outputs: Any, is_training: bool) -> Any:
+    """torch would say only that the result of a frozen model does not require grad."""
+    if isinstance(outputs, ModelOutput) and torch.is_grad_enabled():
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        for name in ("loss", "logits") if is_training else ("loss",):
+            if name in outputs and not outputs[name].requires_grad:
+                outputs[name] = RefusedBackward.apply(outputs[name], anchor)
+    return outputs
 
 
 @contextmanager
@@ -115,6 +156,7 @@ def describe_model(model: Any) -> Fields:
         "the model": f"{type(model).__name__} in {model.dtype}",
         "split and exchange": f"{parallelism.split} and {parallelism.exchange}",
         "autocast": _autocast(model),
+        "train and grad mode": str(parallelism.trains and (True, torch.is_grad_enabled())),
         "the active adapters": adapter_state(model),
         **describe_config(model.config),
     }

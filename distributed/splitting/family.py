@@ -19,6 +19,7 @@ from ...models.patching.call import Call
 from ...models.patching.layout import Layout
 from ...models.patching.stand_in import Forward
 from ..replica import Replica
+from .pack import Pack
 from .segments import Segments
 from .tensor_parallel import Sharder
 
@@ -42,8 +43,8 @@ class Prefill:
 
 class Family(ABC):
     exchanges: tuple[str, ...] = ("boundary", "hidden")
-    #: What lets padding between a sequence's tokens change the later ones, if anything does.
-    cannot_skip_gaps: str | None = None
+    #: Why `train=True` is refused, if it is.
+    cannot_train: str | None = None
     #: Settings that shrink any of the family's models, and keep each kind of layer.
     tiny_settings: Mapping[str, Any]
     #: How the names end of the Linears, besides the experts', that may be loaded packed.
@@ -51,7 +52,12 @@ class Family(ABC):
 
     def decoder(self, model: Any) -> Any:
         """The stack of layers, whose forward takes token ids and returns hidden states."""
-        return model.model
+        # A multimodal model merges its images into the embeddings first, on every rank.
+        return getattr(model.base_model, "language_model", model.base_model)
+
+    @abstractmethod
+    def cannot_skip_gaps(self, config: Any) -> str | None:
+        """What lets padding between a sequence's tokens change later ones, if anything does."""
 
     def can_fill(self, cache: Cache) -> bool:
         """Whether a split prefill can leave in this cache all that the stock one would."""
@@ -60,11 +66,9 @@ class Family(ABC):
     def check(self, model: Any) -> None:  # noqa: B027 (most families accept every model)
         """Refuse a configuration that the mixers would get wrong."""
 
-    def run_prefill(
-        self, call: Call, replica: Replica, kept_rows: int, run: Callable[[Call], Any]
-    ) -> Any:
-        """A family may `run` a long prompt as several split prefills."""
-        return run(call)
+    @abstractmethod
+    def chunk_size(self, call: Call, cp_size: int) -> int | None:
+        """How many columns of a long prompt to split at a time. None for all of them."""
 
     def run_padded(self, call: Call, layout: Layout, forward: Forward) -> Any:
         """A padded call that is not split, on a decoder that is not patched."""
@@ -84,6 +88,10 @@ class Family(ABC):
 
         It takes and returns this rank's rows, and leaves the whole cache on every rank.
         """
+
+    @abstractmethod
+    def packed_mixers(self, decoder: Any, pack: Pack, tp: ProcessGroup) -> Forwards:
+        """The same for packed sequences, which leave no cache."""
 
     @abstractmethod
     def shard_weights(self, model: Any, sharder: Sharder) -> None:
@@ -109,6 +117,7 @@ class Parallelism:
     has_tp: bool
     has_ep: bool  # whether experts are spread over the CP ranks
     loaded_together: bool = False
+    trains: bool = False
 
     @property
     def decodes_together(self) -> bool:

@@ -3,6 +3,9 @@
 from functools import partial
 from typing import Any, NoReturn
 
+from torch.distributed.fsdp import FSDPModule
+
+from ...models.patching.stand_in import forward_attribute
 from ...models.patching.wrappers import refuse_sharded
 from ..replica import Replica
 from .entry import Entry
@@ -10,6 +13,7 @@ from .family import Family, Parallelism, parallelism_of
 from .forward import SplitDecoder
 from .generation import share_generation
 from .tensor_parallel import Sharder
+from .training.gradients import refuse_flat_parameters
 
 
 def install(
@@ -22,10 +26,14 @@ def install(
     sharder: Sharder | None = None,
     has_ep: bool = False,
     loaded_together: bool = False,
+    trains: bool = False,
 ) -> None:
-    if parallelism_of(model) is not None:
+    if any(map(parallelism_of, model.modules())) or _is_entry(family.decoder(model)):
         raise ValueError("the model is already parallelized")
-    refuse_sharded(model)
+    if trains:
+        _check_training(model, family, replica)
+    else:
+        refuse_sharded(model)
     family.check(model)
     decoder = family.decoder(model)
     if has_tp := replica.tp.size() > 1:
@@ -37,12 +45,27 @@ def install(
         refuse_saving(model, "this rank holds only its TP share of the weights")
 
     model._parallelism = Parallelism(
-        family, replica, split, exchange, has_tp, has_ep, loaded_together
+        family, replica, split, exchange, has_tp, has_ep, loaded_together, trains
     )
     SplitDecoder(model, decoder).attach()
-    for module in {model, model.model} - {decoder}:
+    for module in {model, model.base_model} - {decoder}:
         Entry(model, module).attach()
-    share_generation(model)
+    if model.can_generate():
+        share_generation(model)
+
+
+def _is_entry(module: Any) -> bool:
+    return isinstance(vars(module).get(forward_attribute(module)), Entry)
+
+
+def _check_training(model: Any, family: Family, replica: Replica) -> None:
+    if family.cannot_train:
+        raise ValueError(f"train is True, but {family.cannot_train}")
+    if (size := replica.tp.size()) > 1:
+        raise ValueError(f"train is True, but the mesh has TP {size}: give those ranks to CP or DP")
+    refuse_flat_parameters(model)
+    if not any(isinstance(module, FSDPModule) for module in model.modules()):
+        refuse_sharded(model)
 
 
 def refuse_saving(model: Any, reason: str) -> None:

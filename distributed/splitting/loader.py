@@ -24,7 +24,6 @@ from ...models.checkpoints.weight import Weight
 from ...models.linear.experts import is_packed, stacked_experts
 from ...models.linear.packed import Format, PackedLinear, pack_linear
 from ...models.plain_values import as_flag, check_choice
-from ..plan import SPLITS
 from ..replica import Replica
 from .checkpoint import Checkpoint
 from .expert_parallel import whole_experts
@@ -32,6 +31,7 @@ from .family import Family
 from .install import install, refuse_saving
 from .new_releases import check_split_layers
 from .shares import mark_share
+from .splits import SPLITS
 from .tensor_parallel import Sharder
 
 

@@ -19,7 +19,7 @@ def from_pretrained(
     revision: str | None = None,
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
-    split: str = "contiguous",
+    split: str = "auto",
     exchange: str = "boundary",
 ) -> Any:
     """Load this rank's share of a checkpoint, as a parallelized and patched model.
@@ -27,7 +27,7 @@ def from_pretrained(
     Every rank of a replica must make the same call. If it fails on one, it raises on all.
 
     Args:
-        name_or_folder: a safetensors checkpoint of one of `supported_models()`.
+        name_or_folder: a safetensors checkpoint of Qwen3.5, its MoE or DeepSeek-V4.
         mesh: from `init_mesh`.
         dtype: of the activations and of weights that are not packed. By default the config's,
             or else that of the stored embedding.

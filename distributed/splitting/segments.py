@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from ..backward_pass import refuse_gradients
 from ..collectives import all_gather_uneven
 from ..plan import cut, pieces_by_rank, plan_prefill
+from .splits import choose_split
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Segments:
     def __init__(self, length: int, group: ProcessGroup, split: str) -> None:
         self.length = length
         self.group = group
+        split = choose_split([length], group.size(), split)
         self.plan = plan_prefill([length], [0], group.size(), group.rank(), split)
         self._owned = pieces_by_rank(group.size(), split)
         count = sum(map(len, self._owned))

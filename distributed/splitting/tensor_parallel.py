@@ -62,16 +62,24 @@ class Sharder:
                     f"{self.size}, which is world_size / (dp_size * cp_size)"
                 )
 
-    def divide(self, module: nn.Module, *names: str) -> None:
+    def divide(self, module: nn.Module, *names: str, by: int | None = None) -> None:
         """Divide attributes that count heads or features."""
         self.require_stock(module)
         for name in names:
-            self.later(setattr, module, name, getattr(module, name) // self.size)
+            self.later(setattr, module, name, getattr(module, name) // (by or self.size))
 
     def parameter(
-        self, module: nn.Module, name: str, dim: int, sections: list[int] | None = None
+        self,
+        module: nn.Module,
+        name: str,
+        dim: int,
+        sections: list[int] | None = None,
+        shares: int | None = None,
     ) -> None:
-        """Keep a share along `dim`: of each section, if several tensors are packed there."""
+        """Keep a share along `dim`: of each section, if several tensors are packed there.
+
+        With fewer `shares` than ranks, neighbouring ranks keep the same one.
+        """
         self.require_stock(module)
         if isinstance(module, PackedLinear):
             return  # It was cut as it was loaded.
@@ -80,14 +88,18 @@ class Sharder:
             raise self._refusal(module, f"its {name} is quantized or packed", "load plain weights")
         if whole.is_meta and not self._is_empty:
             raise self._refusal(module, f"its {name} is offloaded", "load it without a device_map")
-        self.later(self._cut, module, name, Cut(dim, self.rank, self.size, sections))
+        shares = shares or self.size
+        cut = Cut(dim, self.rank * shares // self.size, shares, sections)
+        self.later(self._cut, module, name, cut)
 
-    def outputs(self, linear: nn.Linear, sections: list[int] | None = None) -> None:
+    def outputs(
+        self, linear: nn.Linear, sections: list[int] | None = None, shares: int | None = None
+    ) -> None:
         """Keep a share of the output features."""
-        self.parameter(linear, "weight", 0, sections)
+        self.parameter(linear, "weight", 0, sections, shares)
         if linear.bias is not None:
-            self.parameter(linear, "bias", 0, sections)
-        self.divide(linear, "out_features")
+            self.parameter(linear, "bias", 0, sections, shares)
+        self.divide(linear, "out_features", by=shares)
         self._shares[linear] = None
 
     def inputs(self, linear: nn.Linear) -> None:
@@ -119,7 +131,8 @@ class Sharder:
     def output_head(self, model: Any) -> None:
         """Shard the vocabulary, unless it does not divide or the embedding shares the weight."""
         head = model.get_output_embeddings()
-        if head.out_features % self.size or head.weight is model.get_input_embeddings().weight:
+        is_tied = head is not None and head.weight is model.get_input_embeddings().weight
+        if head is None or is_tied or head.out_features % self.size:
             return
         self.outputs(head)
         self._make_whole(head, _concatenate)

@@ -191,7 +191,8 @@ def _plain_parts(name: str, tensor: Any) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor
         return
     for part in tensor.__tensor_flatten__()[0]:
-        yield from _plain_parts(f"{name}.{part}", getattr(tensor, part))
+        if isinstance(inner := getattr(tensor, part), Tensor):
+            yield from _plain_parts(f"{name}.{part}", inner)
 
 
 def _stamp(tensor: Tensor) -> object:

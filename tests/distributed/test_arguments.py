@@ -19,14 +19,13 @@ JUMPING = torch.tensor([[0, 1, 2, 7, 8, 9]])
 PADDING = torch.tensor([[0, 1, 1, 1, 1, 1]])
 BOUNDS = torch.tensor([0, 3, 6])
 
-REFUSED = [
-    ("position_ids", {"position_ids": RESTARTING}),
-    ("position_ids", {"position_ids": RESTARTING, "use_cache": False}),
-    ("position_ids", {"position_ids": JUMPING, "use_cache": False}),
-    ("attention_mask", {"attention_mask": torch.arange(6)[None] // 3 + 1}),
-    ("seq_idx", {"seq_idx": torch.arange(6)[None] // 3}),
-    ("cu_seq_lens_q", {"cu_seq_lens_q": BOUNDS}),
-    ("cu_seq_lens_k", {"cu_seq_lens_k": BOUNDS}),
+PACKED = [
+    {"position_ids": RESTARTING},
+    {"position_ids": RESTARTING, "use_cache": False},
+    {"attention_mask": torch.arange(6)[None] // 3 + 1},
+    {"seq_idx": torch.arange(6)[None] // 3},
+    {"cu_seq_lens_q": BOUNDS},
+    {"cu_seq_lens_k": BOUNDS},
 ]
 WHOLE = {
     "is_causal=False": {"is_causal": False, "attention_mask": PADDING},
@@ -41,13 +40,24 @@ SPLIT = [
 ]
 
 
-def refused(name):
+def packed(name):
+    model, ids = family(name).parallel(), tokens(1, 6)
+    expected = family(name).stock()(ids.view(2, 3)).logits.view(1, 6, -1)
     # In a multimodal model's positions, only the first of four rows counts plain tokens.
     four_rows = {"position_ids": torch.cat([RESTARTING, torch.arange(6).expand(3, 6)])[:, None]}
+    jumping = {"position_ids": JUMPING, "use_cache": False}
+    for options in [*PACKED, *([four_rows, jumping] if name == "qwen" else [])]:
+        with only_split():
+            assert_same(model(ids, **options).logits, expected)
+
+
+@each_family
+def test_any_marker_of_packed_sequences_is_enough(world, name):
+    world(2).run(packed, name)
+
+
+def refused(name):
     model = family(name).parallel()
-    for argument, options in [*REFUSED, ("position_ids", four_rows)]:
-        with pytest.raises(ValueError, match=f"does not take packed sequences, .*{argument[:11]}"):
-            model(tokens(1, 6), **options)
     with pytest.raises(ValueError, match=r"position_ids has shape \(1, 5\), expected 6"):
         model(tokens(1, 6), position_ids=torch.arange(5)[None])
     with pytest.raises(TypeError, match="multiple values"):

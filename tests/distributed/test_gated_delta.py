@@ -167,6 +167,8 @@ def peaks(batch, length):
     sizes |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "head_dim": 32}
     results = []
     for model in (patch(build(**sizes)), parallelize(patch(build(**sizes)), mesh())):
+        # A hook keeps the prompt in one piece. Each model would cut it into chunks of its own size.
+        model.model.norm.register_forward_pre_hook(lambda *_: None)
         # The first call makes the thread's workspace, which neither model should be charged for.
         model.bfloat16()(ids(1, 8))
         with torch.profiler.profile(profile_memory=True) as profile:

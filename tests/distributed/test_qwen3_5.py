@@ -9,7 +9,6 @@ import transformers
 
 from prefillkit import patch
 from prefillkit.distributed import parallelize
-from prefillkit.distributed.splitting.qwen3_5 import full_attention
 from prefillkit.models.versions import series
 from tests.distributed.cases import combinations
 from tests.distributed.serving import REQUESTS, assert_same, left_padding, only_split, serve, tokens
@@ -88,8 +87,7 @@ def expected(name):
 
 
 def served(name, split):
-    with mock.patch.object(full_attention, "QUERY_TILE", 13):
-        return serve(parallel(split=split), REQUESTS[name], cache_state)
+    return serve(parallel(split=split), REQUESTS[name], cache_state)
 
 
 @combinations(
@@ -111,6 +109,23 @@ def served(name, split):
 def test_logits_caches_and_decode(world, cp, split, name):
     for result in world(cp).run(served, name, split):
         assert_same(result, expected(name))
+
+
+def in_chunks(cp):
+    model, ids, mask = parallel(cp, "zigzag"), tokens(2, 75), left_padding([75, 40])
+    family = type(model._parallelism.family)
+    with (
+        only_split(),
+        mock.patch.object(family, "chunk_size", return_value=32),
+        mock.patch.object(family, "mixers", autospec=True, side_effect=family.mixers) as prefills,
+    ):
+        assert_same(model(ids, mask).logits[mask > 0], stock()(ids, mask).logits[mask > 0])
+        assert_same(model(ids, logits_to_keep=13).logits, stock()(ids).logits[:, -13:])
+    assert prefills.call_count == 6
+
+
+def test_a_long_prompt_runs_in_chunks(world):
+    world(4).run(in_chunks, 2)
 
 
 def with_gaps(split, is_patched):
@@ -223,7 +238,7 @@ def test_bf16_is_as_near_to_fp32_as_stock_is(world):
 def refusals():
     with pytest.raises(ValueError, match="exchange is 'hidden', expected 'boundary'"):
         parallelize(build(), mesh(), exchange="hidden")
-    with pytest.raises(ValueError, match="num_key_value_heads is 2, expected a multiple"):
+    with pytest.raises(ValueError, match="linear_num_key_heads is 2, expected a multiple"):
         parallelize(build(), mesh(cp=1))
     with pytest.raises(ValueError, match="hidden_act is 'gelu'"):
         parallelize(build(hidden_act="gelu"), mesh())

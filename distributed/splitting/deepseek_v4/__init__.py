@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from ....models.deepseek_v4 import TINY_SETTINGS
 from ....models.deepseek_v4.attention import skipped_modules
@@ -16,31 +17,28 @@ from ....models.deepseek_v4.decoder import COUNTS_PADDING
 from ....models.deepseek_v4.fuse import fuse
 from ....models.deepseek_v4.masks import has_compressors
 from ....models.patching.call import Call
-from ....models.patching.chunks import can_cut, run_in_chunks
 from ....models.patching.modules import can_skip
 from ....models.patching.stand_in import stand_in_of
-from ...replica import Replica
 from ..family import Family, Forwards, Prefill
+from ..pack import Pack
 from ..tensor_parallel import Sharder
 from .attention import SplitAttention
+from .packed import PackedAttention
 
 
 class DeepseekV4(Family):
-    cannot_skip_gaps = COUNTS_PADDING
+    cannot_train = "the exchanges of DeepSeek-V4's attention have no backward pass"
     tiny_settings = TINY_SETTINGS
     packed_linears = (
         *("q_a_proj", "q_b_proj", "self_attn.kv_proj", "o_a_proj", "o_b_proj"),
         *(f"shared_experts.{name}_proj" for name in ("gate", "up", "down")),
     )
 
-    def run_prefill(
-        self, call: Call, replica: Replica, kept_rows: int, run: Callable[[Call], Any]
-    ) -> Any:
-        size = chunk_size(call, replica.cp.size())
-        # One rank alone may have a hook.
-        if size and replica.holds_on_all("the prompt can be cut", can_cut(call)):
-            return run_in_chunks(call, size, run, kept_rows)
-        return run(call)
+    def cannot_skip_gaps(self, config: Any) -> str | None:
+        return COUNTS_PADDING
+
+    def chunk_size(self, call: Call, cp_size: int) -> int | None:
+        return chunk_size(call, cp_size)
 
     def default_positions(self, decoder: Any, valid: Tensor, past: int) -> Tensor:
         if not has_compressors(decoder.config):
@@ -53,20 +51,16 @@ class DeepseekV4(Family):
         return [*decoder.layers, *mixers], skipped
 
     def mixers(self, decoder: Any, prefill: Prefill) -> Forwards:
-        attention = SplitAttention(decoder, prefill)
-        forwards: dict[nn.Module, Callable[..., Any]] = {}
-        for layer in decoder.layers:
-            forwards[layer] = partial(run_layer, layer)
-            forwards[layer.self_attn] = partial(attention.forward, layer.self_attn)
-        if not stand_in_of(head := decoder.hc_head) and can_skip(head, "DeepseekV4HyperHead"):
-            forwards[head] = FusedHead(head, None)
-        return forwards
+        return _forwards(decoder, SplitAttention(decoder, prefill).forward)
+
+    def packed_mixers(self, decoder: Any, pack: Pack, tp: ProcessGroup) -> Forwards:
+        return _forwards(decoder, PackedAttention(decoder, pack, tp).forward)
 
     def shard_weights(self, model: Any, sharder: Sharder) -> None:
         sharder.require_divisible(
             model.config, "num_attention_heads", "o_groups", "moe_intermediate_size"
         )
-        for layer in model.model.layers:
+        for layer in self.decoder(model).layers:
             shard_layer(layer, sharder)
         sharder.output_head(model)
 
@@ -80,6 +74,16 @@ class DeepseekV4(Family):
         }
         kinds = (kind for kind in config.layer_types if kind in widths)
         return float(sum(widths[kind] / config.compress_rates[kind] for kind in kinds))
+
+
+def _forwards(decoder: Any, attend: Callable[..., Any]) -> Forwards:
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    for layer in decoder.layers:
+        forwards[layer] = partial(run_layer, layer)
+        forwards[layer.self_attn] = partial(attend, layer.self_attn)
+    if not stand_in_of(head := decoder.hc_head) and can_skip(head, "DeepseekV4HyperHead"):
+        forwards[head] = FusedHead(head, None)
+    return forwards
 
 
 def shard_layer(layer: Any, sharder: Sharder) -> None:

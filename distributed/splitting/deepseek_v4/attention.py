@@ -1,10 +1,12 @@
 """The local half of an attention layer: this rank's queries read what they can see."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from ....models.deepseek_v4 import selection
 from ....models.deepseek_v4.attention import Queries, View, attend
@@ -20,6 +22,8 @@ class SplitAttention:
     def __init__(self, decoder: Any, prefill: Prefill) -> None:
         self._prefill = prefill
         self._writer = CacheWriter(decoder, prefill)
+        most_queries = max(piece.size for piece in prefill.segments.pieces)
+        self._choose = partial(choose_in_turn, prefill.tp, most_queries)
 
     def forward(
         self,
@@ -49,23 +53,27 @@ class SplitAttention:
         first, *others = outputs or [F.pad(output, (0, 0, 0, 1))]
         return attention.o_b_proj(torch.cat(outputs, dim=1) if others else first), None
 
-    def _choose(
-        self,
-        indexer: Any,
-        hidden: Tensor,
-        latent: Tensor,
-        rotation: Rotation,
-        keys: Tensor,
-        visible: Tensor,
-    ) -> Tensor:
-        """TP ranks take the queries in turn, since a later one has more keys to score."""
-        group = self._prefill.tp
-        if group.size() == 1:
-            return selection.choose(indexer, hidden, latent, rotation, keys, visible)
-        own = (slice(None), slice(group.rank(), None, group.size()))
-        rotation = rotation[0][own], rotation[1][own]
-        chosen = selection.choose(indexer, hidden[own], latent[own], rotation, keys, visible[own])
-        # The whole replica checks in with the shape, so it must not depend on the piece.
-        share = -(-max(piece.size for piece in self._prefill.segments.pieces) // group.size())
-        shares = all_gather(F.pad(chosen, (0, 0, 0, share - chosen.shape[1])), group)
-        return torch.stack(shares, dim=2).flatten(1, 2)[:, : visible.shape[1]]
+
+def choose_in_turn(
+    group: ProcessGroup,
+    most_queries: int,
+    indexer: Any,
+    hidden: Tensor,
+    latent: Tensor,
+    rotation: Rotation,
+    keys: Tensor,
+    visible: Tensor,
+) -> Tensor:
+    """TP ranks take the queries in turn, since a later one has more keys to score.
+
+    Args:
+        most_queries: on any CP rank. The whole replica checks in with the exchange's shape.
+    """
+    if group.size() == 1:
+        return selection.choose(indexer, hidden, latent, rotation, keys, visible)
+    own = (slice(None), slice(group.rank(), None, group.size()))
+    rotation = rotation[0][own], rotation[1][own]
+    chosen = selection.choose(indexer, hidden[own], latent[own], rotation, keys, visible[own])
+    share = -(-most_queries // group.size())
+    shares = all_gather(F.pad(chosen, (0, 0, 0, share - chosen.shape[1])), group)
+    return torch.stack(shares, dim=2).flatten(1, 2)[:, : visible.shape[1]]

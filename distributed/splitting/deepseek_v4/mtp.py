@@ -22,10 +22,10 @@ from ....models.tiny import shrink
 from ....models.versions import check_on_untested_release
 from ...replica import Fields
 from ..comparison import describe, describe_call
-from ..entry import describe_model, is_decode, joint_forward
+from ..entry import can_split, describe_model, is_decode, joint_forward
 from ..expert_parallel import split_experts, whole_experts
 from ..family import Parallelism, parallelism_of, replaced_forwards
-from ..forward import begin_prefill, can_split
+from ..forward import begin_prefill
 from ..obstacles import foreign_changes
 from ..segments import Segments
 from ..tensor_parallel import Sharder

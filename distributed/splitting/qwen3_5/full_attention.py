@@ -7,74 +7,77 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.bias import causal_lower_right
-from transformers.models.qwen3_5.modeling_qwen3_5 import apply_rotary_pos_emb, repeat_kv
 
-from ....models.qwen3_5.attend import QUERY_TILE
+from ....models.growing import extend
+from ....models.qwen3_5.attend import QUERY_TILE, attend
+from ....models.qwen3_5.attention_layer import run_attention
+from ....models.qwen3_5.reach import Reach
 from ..family import Prefill
 
 
 class SplitFullAttention:
-    """Stands in for the forward of every Qwen3_5Attention during one prefill."""
+    """Stands in for the forward of every full-attention layer during one prefill."""
 
     def __init__(self, prefill: Prefill) -> None:
         self._prefill = prefill
         self._has_padding = not prefill.valid.all()
 
     def forward(
-        self,
-        attention: Any,
-        hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
-        **unused: object,
+        self, attention: Any, hidden_states: Tensor, position_embeddings: Any, **unused: object
     ) -> tuple[Tensor, None]:
-        segments, size = self._prefill.segments, attention.head_dim
-        queries, gate = attention.q_proj(hidden_states).unflatten(-1, (-1, 2, size)).unbind(-2)
-        keys = attention.k_proj(hidden_states).unflatten(-1, (-1, size))
-        values = attention.v_proj(hidden_states).unflatten(-1, (-1, size))
-        queries, keys = apply_rotary_pos_emb(  # type: ignore[no-untyped-call]
-            attention.q_norm(queries), attention.k_norm(keys), *position_embeddings, unsqueeze_dim=2
+        return run_attention(attention, hidden_states, position_embeddings, self._attend), None
+
+    def _attend(self, attention: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        prefill, segments, index = self._prefill, self._prefill.segments, attention.layer_idx
+        # A sliding window has dropped the columns before this one.
+        _, first = prefill.cache.get_mask_sizes(segments.length, index)
+        new = segments.gather(torch.cat([k, v], 2)).transpose(1, 2).chunk(2, 1)
+        k, v = (each.transpose(1, 2) for each in extend(prefill.cache, index, *new, is_saved=False))
+        parts = []
+        for piece, rows in zip(segments.mine, segments.split(q), strict=True):
+            end = prefill.past + piece.end
+            valid = prefill.valid[:, first:end] if self._has_padding else None
+            seen = k[:, : end - first], v[:, : end - first]
+            parts += [attend_to_end(attention, rows, *seen, valid)] if piece.size else []
+        first_part, *others = parts or [torch.zeros_like(q)]
+        return torch.cat(parts, 1) if others else first_part
+
+
+def window_of(attention: Any) -> int | None:
+    return getattr(attention, "sliding_window", None)
+
+
+def attend_to_end(attention: Any, q: Tensor, k: Tensor, v: Tensor, valid: Tensor | None) -> Tensor:
+    """For [B, T, H, D] queries that end where the keys do."""
+    reach = Reach(valid, None, window_of(attention))
+    return (attend if _is_on_host(q) else _attend_without_waiting)(attention, q, k, v, reach)
+
+
+def _is_on_host(q: Tensor) -> bool:
+    return q.is_cpu
+
+
+def _attend_without_waiting(
+    attention: Any, q: Tensor, k: Tensor, v: Tensor, reach: Reach
+) -> Tensor:
+    """On an accelerator. This reads no value of the mask on the host."""
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    has_mask = reach.valid is not None or reach.window is not None
+    # Flash attention takes grouped heads, but no mask beyond the causal one. The memory-efficient
+    # kernel takes a mask, but grouped heads only in the newest torch. The third stores every score.
+    call = SDPAParams(q, k, v, None, 0.0, False, True)
+    if not (is_grouped := not has_mask and can_use_flash_attention(call)):
+        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    tiles, end = [], k.shape[2] - q.shape[2]
+    for tile in torch.split(q, QUERY_TILE, 2):
+        end += (count := tile.shape[2])
+        if has_mask:
+            valid = None if reach.valid is None else reach.valid[:, :end]
+            mask = Reach(valid, None, reach.window).dense(len(q), count, end, q.device)
+        else:
+            mask = causal_lower_right(count, end)
+        heads = F.scaled_dot_product_attention(
+            tile, k[:, :, :end], v[:, :, :end], mask, scale=attention.scaling, enable_gqa=is_grouped
         )
-        keys, values = segments.gather(torch.cat([keys, values], 2)).transpose(1, 2).chunk(2, 1)
-        keys, values = self._prefill.cache.update(keys, values, attention.layer_idx)
-        if not segments.rows:
-            # With TP the projection ends in an exchange, for which every rank checks in.
-            return attention.o_proj(torch.zeros_like(gate).flatten(2)), None
-
-        is_grouped = _fuses_grouped_heads(queries.transpose(1, 2), keys, values, self._has_padding)
-        if not is_grouped:
-            group = attention.num_key_value_groups
-            keys, values = repeat_kv(keys, group), repeat_kv(values, group)
-        tiles = []
-        for piece, rows in zip(segments.mine, segments.split(queries), strict=True):
-            for start in range(0, piece.size, QUERY_TILE):
-                tile = rows[:, start : start + QUERY_TILE].transpose(1, 2)
-                end = self._prefill.past + piece.start + start + tile.shape[2]
-                heads = F.scaled_dot_product_attention(
-                    tile,
-                    keys[:, :, :end],
-                    values[:, :, :end],
-                    self._mask(tile.shape[2], end),
-                    scale=attention.scaling,
-                    enable_gqa=is_grouped,
-                )
-                tiles.append(heads.transpose(1, 2))
-        return attention.o_proj((torch.cat(tiles, dim=1) * gate.sigmoid()).flatten(2)), None
-
-    def _mask(self, queries: int, keys: int) -> Tensor:
-        """For queries that end where the keys do."""
-        if not self._has_padding:
-            return causal_lower_right(queries, keys)
-        valid = self._prefill.valid
-        return valid.new_ones(queries, keys).tril(keys - queries) & valid[:, None, None, :keys]
-
-
-def _fuses_grouped_heads(queries: Tensor, keys: Tensor, values: Tensor, has_mask: bool) -> bool:
-    """Where it does not, SDPA falls back to its plain kernel, which stores every score.
-
-    Flash attention takes grouped heads, but no mask beyond the causal one. The memory-efficient
-    kernel takes a mask, but grouped heads only in the newest torch. The CPU's takes both.
-    """
-    if queries.is_cpu:
-        return True
-    call = SDPAParams(queries, keys, values, None, 0.0, False, True)
-    return not has_mask and can_use_flash_attention(call)
+        tiles.append(heads.transpose(1, 2))
+    return torch.cat(tiles, 1)

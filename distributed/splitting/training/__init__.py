@@ -1,0 +1,1 @@
+"""What `parallelize(model, mesh, train=True)` adds: gradients, the loss, and Trainers."""
