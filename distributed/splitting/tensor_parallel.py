@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ...models.checkpoints.filling import Cut
 from ...models.linear.experts import WholeExperts
+from ...models.linear.int8 import Int8Experts, Int8Linear
 from ...models.linear.packed import PackedLinear
 from ...models.patching.modules import has_stock_forward, is_stock
 from ...models.patching.tokenwise import TokenwiseHook
@@ -22,7 +23,7 @@ from ..checksums import contents
 from ..collectives import gather_in_decode, sum_in_decode
 from ..replica import Replica
 from .obstacles import name_in
-from .shares import mark_share
+from .shares import mark_share, share_of
 
 
 class Sharder:
@@ -81,8 +82,8 @@ class Sharder:
         With fewer `shares` than ranks, neighbouring ranks keep the same one.
         """
         self.require_stock(module)
-        if isinstance(module, PackedLinear):
-            return  # It was cut as it was loaded.
+        if _is_cut_and_packed(module):
+            return
         whole = own_parameters(module).get(name)
         if type(whole) is not nn.Parameter or not whole.is_floating_point() or whole.itemsize < 2:
             raise self._refusal(module, f"its {name} is quantized or packed", "load plain weights")
@@ -158,7 +159,7 @@ class Sharder:
         module.register_parameter(name, nn.Parameter(share, requires_grad=False))
 
     def require_stock(self, module: nn.Module) -> None:
-        is_ours = type(module) is PackedLinear and has_stock_forward(module)
+        is_ours = _is_cut_and_packed(module) and has_stock_forward(module)
         if not is_ours and not is_stock(module):
             cause = "it runs an adapter, a quantizer or another library's forward"
             raise self._refusal(module, cause, "merge or remove that")
@@ -166,6 +167,12 @@ class Sharder:
     def _refusal(self, module: nn.Module, cause: str, remedy: str) -> ValueError:
         name = name_in(self._model, module)
         return ValueError(f"TP cannot shard {name}, as {cause}: {remedy}, or use CP and DP")
+
+
+def _is_cut_and_packed(module: nn.Module) -> bool:
+    """FP8 and FP4 weights are cut as they are loaded, and int8 ones before they are quantized."""
+    is_int8 = type(module) in (Int8Linear, Int8Experts)
+    return type(module) is PackedLinear or (is_int8 and share_of(module) is not None)
 
 
 # These hooks run in decode, so they make only calls that torch.compile can trace.

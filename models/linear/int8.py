@@ -105,7 +105,7 @@ class Int8Linear(Int8Weight, nn.Linear):
         return self.codes, self.scales, self.bias
 
     @property
-    def weight(self) -> Tensor:  # type: ignore[override]
+    def weight(self) -> Tensor:
         """For code that asks its dtype, or multiplies by it without calling this module."""
         values = partial(_unrounded, self.codes, self.scales, self.in_features, self.dtype)
         if torch.compiler.is_compiling():

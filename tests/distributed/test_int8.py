@@ -23,7 +23,7 @@ def split(kind):
             quantize(parallelize(build(kind), mesh(cp=1))),
         ):
             assert int8_names(model) and error(logits(model), expected) < 0.06
-    with pytest.raises(ValueError, match="TP cannot shard.*quantiz"):
+    with pytest.raises(ValueError, match="TP cannot shard a quantized model"):
         parallelize(quantize(build(kind)), mesh(cp=1))
 
 
