@@ -5,11 +5,28 @@ python benchmarks/int8_accuracy.py [--model NAME_OR_FOLDER] [--text FILE] [--tok
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import prefillkit
+
+
+def int8_attention(
+    layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """What a patched model runs, here for models that `patch` does not take. It has no window."""
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    return prefillkit.ops.causal_attention(q, k, v, scale=scaling, int8=True), None
+
+
+def report(what: str, logits: Tensor, exact: Tensor) -> None:
+    pair = logits.log_softmax(-1), exact.log_softmax(-1)
+    kl = torch.nn.functional.kl_div(*pair, log_target=True, reduction="batchmean")
+    same = (logits.argmax(-1) == exact.argmax(-1)).float().mean()
+    print(f"{what}: KL from fp32 {kl:.4f}, same top token {same:.0%}")
 
 
 @torch.no_grad()
@@ -27,12 +44,11 @@ def main() -> None:
         parser.error(f"--tokens is {options.tokens}, and the text has {ids.shape[1]}")
     ids = ids[:, : options.tokens]
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    exact = model(ids).logits[0].log_softmax(-1)
-    rounded = prefillkit.quantize(model)(ids).logits[0].log_softmax(-1)
-
-    kl = torch.nn.functional.kl_div(rounded, exact, log_target=True, reduction="batchmean")
-    same = (rounded.argmax(-1) == exact.argmax(-1)).float().mean()
-    print(f"{options.model}, {options.tokens} tokens: KL {kl:.4f}, same top token {same:.0%}")
+    exact = model(ids).logits[0]
+    report("int8 Linears", prefillkit.quantize(model)(ids).logits[0], exact)
+    AttentionInterface.register("int8", int8_attention)
+    model.set_attn_implementation("int8")
+    report("int8 Linears and attention", model(ids).logits[0], exact)
 
 
 if __name__ == "__main__":

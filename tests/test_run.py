@@ -105,7 +105,7 @@ slow = pytest.mark.nightly
 @pytest.mark.parametrize(
     ("start", "program", "ranks"),
     [
-        pytest.param(RUN, LOADS, 1, id="script"),
+        pytest.param(RUN, LOADS, 1, id="script", marks=slow),
         pytest.param(RUN, TRAINS, 1, id="SFTTrainer", marks=slow),
         pytest.param([sys.executable, *TORCHRUN, *RUN[1:]], LOADS, 2, id="in torchrun", marks=slow),
         pytest.param([*RUN, *TORCHRUN], LOADS, 2, id="around torchrun", marks=slow),

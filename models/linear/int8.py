@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from ...ops import linear as kernels
 from ...ops.linear.reference import ROTATED, rotate
+from ...ops.runtime.pytorch import gradients
+from ...ops.runtime.pytorch.registration import register
 from ...ops.runtime.torch_private import own_parameters
-from ..patching.derivatives import needs_gradients, needs_other_derivatives, with_plain_backward
+from ..patching.derivatives import needs_gradients, needs_other_derivatives
 from ..patching.pickles import PickledByKind
 from ..patching.stand_in import remove_stand_in
 from .dense import fastest_linear
@@ -59,7 +61,8 @@ class Int8Weight(PickledByKind, nn.Module):
             )
         if torch.is_autocast_enabled("cpu"):
             x = x.to(torch.get_autocast_dtype("cpu"))
-        output: Tensor = with_plain_backward(kernels.linear, _backward, x, codes, scales, bias)
+        multiply: Any = _StraightThrough.apply if gradients.wanted(x, bias) else kernels.linear
+        output: Tensor = multiply(x, codes, scales, bias)
         return output
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -188,10 +191,32 @@ def _unrounded(codes: Tensor, scales: Tensor, columns: int, dtype: torch.dtype) 
     return rotate(codes * scales[:, None])[:, :columns].to(dtype).contiguous()
 
 
-def _backward(grad: Tensor, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Any:
-    of_x = of_bias = None
-    if x.requires_grad:
-        of_x = fastest_linear(grad, _unrounded(codes, scales, x.shape[-1], grad.dtype).T)
-    if bias is not None and bias.requires_grad:
-        of_bias = grad.reshape(-1, len(bias)).sum(0, dtype=torch.float32)
-    return of_x, None, None, of_bias
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Any:
+        ctx.columns = x.shape[-1]
+        ctx.save_for_backward(codes, scales)
+        # autograd lets nobody write to a view that was made in here.
+        return kernels.linear(x, codes, scales, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (codes, scales), needed = ctx.saved_tensors, ctx.needs_input_grad
+        # With `create_graph=True`, autograd has to see into it.
+        multiply = _input_gradient if torch.is_grad_enabled() else _opaque_input_gradient
+        of_x = multiply(grad, codes, scales, ctx.columns) if needed[0] else None
+        of_bias = grad.reshape(-1, len(codes)).sum(0, dtype=torch.float32) if needed[3] else None
+        return of_x, None, None, of_bias
+
+
+def _input_gradient(grad: Tensor, codes: Tensor, scales: Tensor, columns: int) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return fastest_linear(grad, _unrounded(codes, scales, columns, grad.dtype).T).contiguous()
+
+
+def _allocate_gradient(grad: Tensor, columns: int) -> Tensor:
+    return grad.new_empty(*grad.shape[:-1], columns)
+
+
+# An operator, so that torch.compile keeps no float weight from the forward pass.
+_opaque_input_gradient = register("_int8_input_gradient", _input_gradient, _allocate_gradient)

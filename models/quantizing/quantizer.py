@@ -32,6 +32,12 @@ def quantize(models: list[Any]) -> None:
 
 def _announce(model: Any) -> None:
     """Give the model, and the decoder within it, what `from_pretrained` gives a quantized one."""
+    # Not above, since importing these may be what imports transformers, and with it this module.
+    from ..qwen3_5.attend import allow_int8
+    from ..qwen3_5.classes import is_attention
+
+    for attention in filter(is_attention, model.modules()):
+        allow_int8(attention)
     config = describe(model)
     for part in (model, model.base_model, model.get_decoder()):
         if hasattr(part, "save_pretrained"):

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from ... import ops
 from ...ops.causal_attention import HEAD_SIZES
 from ...ops.runtime.library import amx
+from ...ops.runtime.pytorch import gradients
 from ...ops.runtime.pytorch.checks import FLOATS
 from ..backends import runs_cpu_kernels
 from ..patching.derivatives import differentiable_twice, is_plain_tensor, needs_other_derivatives
@@ -24,15 +25,15 @@ SMALL_MASK = 1 << 16
 QUERY_TILE = 768
 #: With fewer, reading the keys takes longer than the products.
 _QUERIES_FOR_TILES = 16
-_INT8_SCORES = "_prefillkit_int8_scores"
+_INT8 = "_prefillkit_int8"
 
 #: From q, k and v, and a mask or None for the causal one, to heads.
 _Sdpa = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
-def allow_int8_scores(layer: nn.Module) -> None:
+def allow_int8(layer: nn.Module) -> None:
     """For a full-attention layer. It holds whether `patch` comes before or after."""
-    vars(layer)[_INT8_SCORES] = True
+    vars(layer)[_INT8] = True
 
 
 def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> Tensor:
@@ -58,12 +59,20 @@ def has_kernel(layer: Any, *tensors: Tensor) -> bool:
 
 
 def run_kernel(layer: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
-    if _INT8_SCORES in vars(layer):
-        options["int8"] = True
     # Under autocast, the cache may hold another dtype.
     k, v = k.to(q.dtype), v.to(q.dtype)
+    kernel = partial(ops.causal_attention, q, k, v, scale=layer.scaling, **options)
+    if _INT8 not in vars(layer):
+        with differentiable_twice():
+            return kernel()
+    with torch.no_grad():
+        rounded = kernel(int8=True)
+    if not gradients.wanted(q, k, v, options.get("prefix_k"), options.get("prefix_v")):
+        return rounded
     with differentiable_twice():
-        return ops.causal_attention(q, k, v, scale=layer.scaling, **options)
+        exact = kernel()
+    # The values are those of a call without gradients, and the gradients are those of the floats.
+    return rounded + (exact - exact.detach())
 
 
 def _torch_is_faster(q: Tensor) -> bool:

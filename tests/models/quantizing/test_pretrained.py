@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import prefillkit
+from prefillkit.models.quantizing.matrices import Matrix
 from tests.models import tiny
 from tests.models.quantizing.small import (
     KINDS,
@@ -36,11 +38,6 @@ def edit_tensors(folder, change):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def python(program, *arguments):
-    command = [sys.executable, "-c", program, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
 @pytest.fixture
 def saved(tmp_path):
     prefillkit.quantize(build("llama")).save_pretrained(tmp_path)
@@ -57,6 +54,27 @@ def test_every_route_gives_the_same_model(kind, tmp_path):
     for model in (while_reading, load(tmp_path / "again")):
         assert_same_state(model, expected)
         assert torch.equal(logits(model), logits(expected))
+
+
+def test_float_weights_are_read_one_at_a_time(tmp_path, monkeypatch):
+    build("mixtral").save_pretrained(tmp_path)
+    convert, read, held = Matrix.convert, [], []
+
+    def counting(matrix, weight):
+        read.append(weakref.ref(weight))
+        held.append(sum(each() is not None for each in read))
+        convert(matrix, weight)
+
+    monkeypatch.setattr(Matrix, "convert", counting)
+    load(tmp_path, quantization_config=prefillkit.Int8Config())
+    assert held == [1] * 12
+
+
+def test_another_model_that_maps_the_same_file_keeps_its_changes(tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    weight = load(tmp_path).get_submodule(UP).weight.data.fill_(7)
+    load(tmp_path, quantization_config=prefillkit.Int8Config())
+    assert weight.eq(7).all()
 
 
 def test_a_multimodal_model_loads_whole_as_text_alone_and_in_another_dtype(tmp_path):
@@ -127,7 +145,7 @@ def test_importing_prefillkit_is_enough_and_loads_no_transformers(saved):
         from transformers import AutoModelForCausalLM
         print(AutoModelForCausalLM.from_pretrained(sys.argv[1]))
     """
-    result = python(program, saved)
+    result = subprocess.run([sys.executable, "-c", program, saved], capture_output=True, text=True)
     assert "Int8Linear" in result.stdout, result.stderr
 
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import transformers
 from torch import nn
 
 import prefillkit
+from prefillkit import ops
 from prefillkit.models.linear.int8 import Int8Linear
 from tests.models import tiny
 from tests.models.quantizing.small import (
@@ -24,6 +26,13 @@ from tests.models.quantizing.small import (
 )
 
 pytestmark = no_warnings
+
+
+def each_night(family):
+    is_usual = family.values[0] in ("Qwen3_5Moe", "DeepseekV4")
+    return pytest.param(
+        *family.values, marks=[*family.marks, *[pytest.mark.nightly] * (not is_usual)]
+    )
 
 
 def quantized(kind="llama"):
@@ -44,7 +53,7 @@ def test_results_change_slightly_and_a_second_call_changes_nothing(kind):
     assert torch.equal(logits(prefillkit.quantize(model)), actual)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [each_night(family) for family in tiny.FAMILIES])
 def test_patching_before_or_after_is_the_same_with_gradients_on_or_off(family):
     before = prefillkit.quantize(tiny.patched(family))
     after = prefillkit.patch(prefillkit.quantize(tiny.build(family)), strict=True)
@@ -53,6 +62,19 @@ def test_patching_before_or_after_is_the_same_with_gradients_on_or_off(family):
     assert tiny.fused_calls(lambda: logits(after))
     assert error(logits(prefillkit.unpatch(before)), logits(after)) < 0.06
     assert int8_names(before) == int8_names(after)
+
+
+def test_patched_attention_is_in_int8_too_and_keeps_its_gradients():
+    stock, model, tokens = build(), prefillkit.patch(quantized("Qwen3_5")), tiny.ids(1, 150)
+    with mock.patch.object(ops, "causal_attention", wraps=ops.causal_attention) as attention:
+        with torch.no_grad():
+            expected = model(tokens).logits
+        assert [call.kwargs["int8"] for call in attention.call_args_list] == [True]
+    assert torch.equal(model(tokens).logits, expected)
+    for each in (stock, model):
+        each(tokens, labels=tokens).loss.backward()
+    actual, expected = (m.model.layers[1].self_attn.q_norm.weight.grad for m in (model, stock))
+    assert error(actual, expected) < 0.2
 
 
 def test_gates_routers_the_head_and_the_vision_tower_stay_floats_and_the_rest_is_freed():
@@ -172,10 +194,17 @@ def test_copies_and_pickles_run_and_name_no_private_class():
         assert torch.equal(logits(other), logits(model))
 
 
-def test_it_compiles_whole():
-    model = quantized()
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    assert torch.equal(logits(compiled), logits(model))
+@pytest.mark.nightly
+@pytest.mark.parametrize("kind", ["llama", "mamba", "Qwen3_5"])
+def test_it_compiles_whole_with_gradients_on_or_off(kind):
+    model = prefillkit.patch(quantized(kind)) if kind == "Qwen3_5" else quantized(kind)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert error(logits(compiled), logits(model)) < 0.02
+    found = []
+    for each in (compiled, model):
+        loss = each(tiny.ids(2, 24), use_cache=False).logits.square().sum()
+        found += torch.autograd.grad(loss, model.get_input_embeddings().weight)
+    assert error(*(gradient.flatten() for gradient in found)) < 0.1
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss", tiny.DEEPSEEK])
@@ -192,9 +221,11 @@ def test_gradients_are_those_of_the_floats_but_for_the_rounding(kind):
 def test_a_layers_gradients_are_those_of_its_rounded_weight_and_other_derivatives_are_refused():
     linear, x = Int8Linear.convert(nn.Linear(70, 5)), torch.randn(2, 3, 70, requires_grad=True)
     grad = torch.randn(2, 3, 5)
-    linear(x).backward(grad)
+    linear(x).mul_(1).backward(grad)
     torch.testing.assert_close(x.grad, grad @ linear.weight)
     torch.testing.assert_close(linear.bias.grad, grad.sum((0, 1)))
+    (first,) = torch.autograd.grad(linear(x), x, grad.requires_grad_(), create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(first, grad, x)[0], x @ linear.weight.T)
     with pytest.raises(RuntimeError, match="forward mode"):
         torch.func.jvp(linear, (x,), (x,))
 
