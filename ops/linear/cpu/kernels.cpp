@@ -56,6 +56,7 @@ struct WeightRow {
   using Words = typename Format::Words;
   static constexpr int kStepBytes = Format::kStep * Format::kBits / 8;
   static constexpr int kStepWords = Format::kStep / Words::kValues;
+  static constexpr int kLineSteps = max(kCacheLine / kStepBytes, 1);
   static constexpr int kScaleSteps = max(Format::kScaleColumns / Format::kStep, 1);
 
   WeightRow() = default;
@@ -94,6 +95,14 @@ struct WeightRow {
     }
   }
 
+  // Appends what these steps read.
+  PK_INLINE void list_bytes(Bytes*& to, int64_t first, int64_t count) const {
+    if (Format::kScaleRows == 1) {
+      *to++ = lines_of(reinterpret_cast<const char*>(scales + first), count * sizeof(Scale));
+    }
+    *to++ = lines_of(data + first * kStepBytes, count * kStepBytes);
+  }
+
   const char* data;
   const Scale* scales;
 };
@@ -102,10 +111,12 @@ struct WeightRow {
 
 // These rows share each load of x, and these tokens each decoded weight.
 constexpr int kDotRows = 4, kDotTokens = kLanes == 16 ? 4 : 2;
+// Weights are asked for at least this far ahead.
+constexpr int kLeadBytes = 8192;
 
 template <class Weights, int kCount>
 void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m, int64_t first,
-              int64_t last) {
+              int64_t last, Lookahead& lookahead) {
   using Words = typename Weights::Words;
   constexpr bool kHasOffset = kOffsetOf<Words> > 0;
   Weights rows[kDotRows];
@@ -121,16 +132,12 @@ void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m
       if (kHasOffset) excess[r] = Words::multiply_add(w, zeros<Words>(), excess[r]);
     };
   };
-  constexpr int kLineSteps = max(kCacheLine / Weights::kStepBytes, 1);
-  const int64_t ahead = 2 * kDotRows * m.pitch;
+  Lookahead ahead = lookahead;
   for (int64_t step = 0; step < whole; ++step) {
-    if (step % kLineSteps == 0) {
-      PK_UNROLL for (int r = 0; r < kDotRows; ++r) {
-        prefetch(rows[r].data + ahead + step * Weights::kStepBytes, Weights::kStepBytes);
-      }
-    }
+    if (step % Weights::kLineSteps == 0) ahead.step();
     PK_UNROLL for (int r = 0; r < kDotRows; ++r) rows[r].decode(step, adder(r, step));
   }
+  lookahead = ahead;
   PK_UNROLL for (int r = 0; r < kDotRows; ++r) {
     if (whole * Weights::kStepWords < staged.depth()) rows[r].decode_last(m, adder(r, whole));
     PK_UNROLL for (int t = 0; t < kCount; ++t) {
@@ -144,18 +151,21 @@ void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m
 template <class Format, class Scale>
 void dots(float* sums, const Staged& x, const Matrix& m, Range outputs) {
   using Weights = WeightRow<Format, Scale>;
+  const int64_t steps = x.depth() / Weights::kStepWords, passes = ceil_div(x.count, kDotTokens);
+  const int64_t lead = max<int64_t>(kDotRows, kLeadBytes / max<int64_t>(steps * Weights::kStepBytes, 1));
   for (int64_t n = outputs.begin; n < outputs.end; n += kDotRows) {
-    if (Format::kScaleRows == 1) {
-      prefetch(Weights(m, n + 2 * kDotRows).scales, kDotRows * m.inputs / 32 * sizeof(Scale));
-    }
+    Bytes fetched[2 * kDotRows];
+    Bytes* end = fetched;
+    for (int r = 0; r < kDotRows; ++r) Weights(m, n + lead + r).list_bytes(end, 0, steps);
+    Lookahead ahead({fetched, end}, passes * (steps / Weights::kLineSteps + 1));
     int t = 0;
     const auto take = [&](auto count) PK_INLINE_LAMBDA {
       for (; t + count.value <= x.count; t += count.value) {
         dot_rows<Weights, count.value>(sums + t * kOutputs + n - outputs.begin,
-                                       x.words + t * x.pitch, x, m, n, outputs.end - 1);
+                                       x.words + t * x.pitch, x, m, n, outputs.end - 1, ahead);
       }
     };
-    if constexpr (kDotTokens == 4) take(Rows<4>{});
+    if constexpr (kDotTokens == 4) take(Rows<4>{}), take(Rows<3>{});
     take(Rows<2>{});
     take(Rows<1>{});
   }
@@ -282,14 +292,7 @@ void tiles(float* sums, const Staged& x, const Matrix& m, Range outputs, Spans l
       const int64_t next_row = is_last && goes_on ? outputs.begin : n + kRows;
       const int64_t next = is_last ? steps.end % all : first,
                     count = min<int64_t>(kSteps, all - next);
-      for (int r = 0; r < kRows; ++r) {
-        const Weights row(m, next_row + r);
-        *end++ = lines_of(row.data + next * Weights::kStepBytes, count * Weights::kStepBytes);
-        if (Format::kScaleRows == 1) {
-          *end++ =
-              lines_of(reinterpret_cast<const char*>(row.scales + next), count * sizeof(Scale));
-        }
-      }
+      for (int r = 0; r < kRows; ++r) Weights(m, next_row + r).list_bytes(end, next, count);
       if (!goes_on) {
         const int64_t tiles_left = row_tiles - (n - outputs.begin) / kRows;
         for (int64_t i = (later.end - later.begin) / tiles_left; i > 0; --i)
