@@ -46,6 +46,10 @@ def project_gated(x: Tensor, gate: nn.Module, up: nn.Module) -> Tensor | None:
     is_alike = format_of(first) == format_of(second) and first[0].shape == second[0].shape
     if not is_alike or first[2] is not None or second[2] is not None:
         return None
+    if kernels.reference.is_int8(*first[:2]) and kernels.torch_multiplies_int8(
+        x.shape[:-1].numel()
+    ):
+        return None
     return kernels.gated_linear(x, *first[:2], *second[:2])
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..linear.gate import is_plain_silu
-from ..linear.joined import project_gated
+from ..linear.joined import project, project_gated
 from ..patching.modules import is_hooked
 from ..patching.stand_in import StandIn
 from ..recomputing import recomputing
@@ -19,7 +19,7 @@ class FusedMlp(StandIn):
             return self.stock(*args, **kwargs)
         if (product := project_gated(args[0], mlp.gate_proj, mlp.up_proj)) is not None:
             return mlp.down_proj(product)
-        gate, up = mlp.gate_proj(args[0]), mlp.up_proj(args[0])
+        gate, up = project(args[0], mlp.gate_proj, mlp.up_proj)
         if not can_fuse(self, up, None, gate):
             return mlp.down_proj(mlp.act_fn(gate) * up)
         product = fused_norm(up, None, gate)

@@ -20,6 +20,7 @@ from torch import Tensor
 from ..runtime.pytorch.replay import replayed
 from . import native
 from . import reference as reference
+from .on_torch import torch_multiplies_int8 as torch_multiplies_int8
 
 #: `linears` takes this many.
 MOST_JOINED = 4

@@ -9,11 +9,12 @@ from torch import Tensor
 from ..runtime.pytorch.checks import FLOATS
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
-from . import reference
+from . import on_torch, reference
 
 LINEAR = EntryPoint("pk_private_linear", __file__)
 EXPERTS = EntryPoint("pk_private_routed_experts", __file__)
 ROUNDING = EntryPoint("pk_private_round_rows", __file__)
+_MOST_INT8_INPUTS = 1 << 17
 _STACKS = "gate", "up", "down", "gate_scale", "up_scale", "down_scale"
 
 
@@ -72,6 +73,17 @@ def _allocate_each(x: Tensor, weights: list[Tensor]) -> list[Tensor]:
     return [_allocate(x, weight) for weight in weights]
 
 
+def _suits_torch(x: Tensor, layers: list[Any]) -> bool:
+    """The library words the error if a size is wrong."""
+    columns = x.shape[1] + -x.shape[1] % reference.ROTATED
+    return (
+        on_torch.torch_multiplies_int8(len(x))
+        and 0 < columns <= _MOST_INT8_INPUTS
+        and all(w.shape == (len(scale), columns) for w, scale, _ in layers)
+        and all(bias is None or bias.shape == scale.shape for _, scale, bias in layers)
+    )
+
+
 def _multiply(
     x: Tensor,
     weights: list[Tensor],
@@ -81,10 +93,20 @@ def _multiply(
 ) -> list[Tensor]:
     fields: dict[str, Any] = {"x": _rows(x), "format": _shared_format(weights, scales)}
     _check_devices(x, *weights, *scales, *biases)
-    if any(bias is not None and bias.ndim != 1 for bias in biases):
-        raise ValueError("a bias has other than one axis, expected a value for each output")
-    outputs, dense = _allocate_each(x, weights if limit is None else weights[:1]), []
-    for n, (weight, scale, bias) in enumerate(zip(weights, scales, biases, strict=True)):
+    for bias in biases:
+        if bias is not None and (bias.ndim != 1 or bias.dtype not in FLOATS):
+            raise TypeError(
+                f"bias is {bias.dtype} of shape {tuple(bias.shape)}, expected a float row"
+            )
+    outputs = _allocate_each(x, weights if limit is None else weights[:1])
+    layers: list[Any] = list(zip(weights, scales, biases, strict=True))
+    if fields["format"] == _Format.INT8 and limit is None and _suits_torch(fields["x"], layers):
+        rounded = _round_rows(fields["x"])
+        for layer, out in zip(layers, outputs, strict=True):
+            on_torch.multiply(*rounded, *layer, _rows(out))
+        return outputs
+    dense: list[str] = []
+    for n, (weight, scale, bias) in enumerate(layers):
         end = n or ""
         fields |= {f"weight{end}": _as_bytes(weight), f"scale{end}": _as_bytes(scale)}
         fields |= {f"bias{end}": bias, f"out{end}": _rows(outputs[n]) if outputs[n:] else None}
@@ -122,6 +144,10 @@ def _route(x: Tensor, choices: Tensor, shares: Tensor, stacks: list[Any], **fiel
     _check_devices(x, choices, shares, *stacks)
     if not x.ndim == choices.ndim == shares.ndim == 2 or any(t.ndim != 3 for t in stacks[:3]):
         raise ValueError("expected two axes in x, choices and shares, and three in each weight")
+    if choices.dtype not in (torch.int32, torch.int64) or shares.dtype not in FLOATS:
+        raise TypeError(
+            f"choices is {choices.dtype} and shares {shares.dtype}, expected int, float"
+        )
     firsts = [None if t is None else t.new_empty(t.shape[1:], device="meta") for t in stacks]
     fields |= dict(zip(_STACKS, map(_as_bytes, stacks), strict=True))
     out, format = _allocate_total(x), _shared_format(firsts[:3], firsts[3:])  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ from prefillkit.ops.gated_norm import gated_norm
 from prefillkit.ops.linear import native, reference
 from prefillkit.ops.linear.cases import ROUTES
 from prefillkit.ops.linear.samples import random_weight
+from prefillkit.ops.runtime.library import amx
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +54,24 @@ def test_the_gate_has_the_bits_of_separate_calls(target, dtype):
         expected = gated_norm(held[0], None, held[1], 0.0, 0.0)
         actual = kernels.gated_linear(x, gate, None, up, None, 7.3)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512",
+    reason="torch's int8 matmul is a plain loop",
+)
+def test_int8_has_the_same_bits_on_the_route_for_amx(monkeypatch):
+    x, weights = (
+        torch.randn(2, 1030, 70).bfloat16(),
+        [random_weight("int8", n, 70) for n in (600, 1)],
+    )
+    arguments, results = (x, *zip(*weights, strict=True), [torch.randn(600), None]), []
+    for has_tiles in (False, True):
+        monkeypatch.setattr(amx, "_TORCH_USES_TILES", has_tiles)
+        with torch.profiler.profile() as profile:
+            results.append(kernels.linears(*arguments))
+        assert any(event.name == "aten::_int_mm" for event in profile.events()) == has_tiles
+    assert all(map(torch.equal, *results))
 
 
 def experts(format, dtype, tokens=300, hidden=256, width=128):
@@ -106,7 +125,7 @@ _X, _WEIGHT, _SCALE = torch.ones(1, 64), torch.zeros(3, 32, dtype=torch.int8), t
         ((_X, _WEIGHT.byte(), _SCALE[:, 0]), "expected int8"),
         ((_X.double(), _WEIGHT, _SCALE), "x is torch.float64"),
         ((_X, _X, None, torch.ones(2)), "bias has size 2"),
-        ((_X, _X, None, torch.ones(1, 1)), "a bias has other than one axis"),
+        ((_X, _X, None, torch.ones(1, 1)), "expected a float row"),
     ],
 )
 def test_bad_input(arguments, message):

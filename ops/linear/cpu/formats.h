@@ -5,7 +5,7 @@
 //   kStep                     the values that `decode` takes at once
 //   kInPlace                  whether they are stored as words already
 //   kEvenOdd                  whether each kPairLanes come out as the even ones and then the odd
-//   kScaleRows, kScaleColumns the block that shares a scale, or 0
+//   kScaleRows                how many rows share the scale of a step, or 0
 //   decode(from, scale, body) calls body(j, words) on each vector, for a scale in fp32 or E8M0
 #pragma once
 
@@ -15,7 +15,7 @@
 namespace pk::PK_ISA {
 
 struct Unscaled {
-  static constexpr int kStep = 32, kScaleRows = 0, kScaleColumns = 0;
+  static constexpr int kStep = 32, kScaleRows = 0;
   static constexpr bool kInPlace = false, kEvenOdd = false;
 };
 
@@ -74,18 +74,20 @@ inline constexpr struct E8m0 {
 
 struct Fp8 : Unscaled {
   using Words = Fp32Words;
-  static constexpr int kBits = 8, kScaleRows = 128, kScaleColumns = 128;
+  static constexpr int kBits = 8, kStep = 128, kScaleRows = 128;
 
-  // Moved into an fp16's fields, a byte is 2^-8 of its value, even if it is subnormal.
+  // Moved into an fp16's fields, a byte is this many times smaller, even if it is subnormal.
+  static constexpr float kShrunk = 256;
+
   template <class Body>
   static PK_INLINE void decode(const char* from, float scale, Body body) {
-    const F32 factor = splat(scale * 256);
+    const F32 factor = splat(scale * kShrunk);
     PK_UNROLL for (int j = 0; j < kStep / kLanes; j += 2) {
       // The widening leaves a copy of the sign in the exponent's top bit.
-      const U16 moved = U16(load_bytes(from + j * kLanes)) << 7 & 0xbf80;
-      // That bit belongs to NaN, the only magnitude that carries into it.
+      const U16 moved = U16(load_bytes(from + j * kLanes)) << 7;
+      // That bit belongs to NaN, the only magnitude that carries into it. The copies cancel.
       F16 halves[kPairLanes];
-      store(halves, moved | ((moved + 0x80) & 0x4000));
+      store(halves, moved ^ ((moved + 0x80) & 0x4000));
       body(j, load_f16(halves) * factor);
       body(j + 1, load_f16(halves + kLanes) * factor);
     }
@@ -110,7 +112,7 @@ PK_INLINE F32 e2m1(U32 nibbles, float scale) {
 
 struct Fp4 : Unscaled {
   using Words = Fp32Words;
-  static constexpr int kBits = 4, kScaleRows = 1, kScaleColumns = 32;
+  static constexpr int kBits = 4, kScaleRows = 1;
   static constexpr bool kEvenOdd = kLanes == 16;
 
   template <class Body>
@@ -135,9 +137,11 @@ struct Fp8AsBf16 : Fp8 {
 
   template <class Body>
   static PK_INLINE void decode(const char* from, float scale, Body body) {
-    F32 halves[2];
-    Fp8::decode(from, scale, [&](int j, F32 values) PK_INLINE_LAMBDA { halves[j] = values; });
-    body(0, F32(_mm512_cvtne2ps_pbh(halves[1], halves[0])));
+    F32 low = {};
+    Fp8::decode(from, scale, [&](int j, F32 values) PK_INLINE_LAMBDA {
+      if (j % 2) body(j / 2, F32(_mm512_cvtne2ps_pbh(values, low)));
+      low = values;
+    });
   }
 };
 

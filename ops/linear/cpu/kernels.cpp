@@ -13,12 +13,13 @@ template <class Words>
 constexpr int kOffsetOf<Words, decltype(void(Words::kOffset))> = Words::kOffset;
 
 template <class Words>
-PK_INLINE F32 add(F32 a, F32 b) {
-  return kOffsetOf<Words> < 0 ? a + b : F32(U32(a) + U32(b));
+PK_INLINE F32 add(F32 total, F32 sums) {
+  return kOffsetOf<Words> < 0 ? total + sums : F32(U32(total) + U32(integer_sums(sums)));
 }
 
 // In every lane.
-PK_INLINE F32 sum_of_integers(F32 v) {
+PK_INLINE F32 sum_of_integers(U32 integers) {
+  F32 v = F32(integers);
   PK_UNROLL for (int round = 1; round < kLanes; round *= 2) {
     const Pair parts = unzip({v, v});
     v = F32(U32(parts.first) + U32(parts.second));
@@ -39,7 +40,7 @@ float stage(float* words, Row x, int64_t inputs, float* spare) {
     auto* const codes = reinterpret_cast<typename Words::Code*>(words);
     return round_row(codes, Words::kOffset, x, inputs, spare);
   } else if constexpr (Words::kValues == 2) {
-    store(words + inputs / kPairLanes * kLanes, F32{});
+    zero(words + inputs / 2, round_up(inputs, Format::kStep) / 2 - inputs / 2);
     copy_row({reinterpret_cast<char*>(words), x.dtype, 1}, x, inputs);
   } else {
     const int64_t padded = read_padded(words, x, inputs, Format::kStep);
@@ -57,7 +58,6 @@ struct WeightRow {
   static constexpr int kStepBytes = Format::kStep * Format::kBits / 8;
   static constexpr int kStepWords = Format::kStep / Words::kValues;
   static constexpr int kLineSteps = max(kCacheLine / kStepBytes, 1);
-  static constexpr int kScaleSteps = max(Format::kScaleColumns / Format::kStep, 1);
 
   WeightRow() = default;
   PK_INLINE WeightRow(const Matrix& m, int64_t row)
@@ -70,28 +70,27 @@ struct WeightRow {
     return kOffsetOf<Words> < 0 ? m.inputs / Format::kStep : ceil_div(m.inputs, Format::kStep);
   }
 
-  template <class Body>
-  PK_INLINE void decode(uint64_t step, Body body) const {
-    decode_from(data + step * kStepBytes, step, body);
+  PK_INLINE const char* at(int64_t step) const { return data + step * kStepBytes; }
+
+  // The step after those, filled up with zeros.
+  PK_INLINE const char* pad(char (&to)[kStepBytes], const Matrix& m) const {
+    __builtin_memset(to, 0, kStepBytes);
+    __builtin_memcpy(to, at(whole_steps(m)), m.inputs % Format::kStep * Format::kBits / 8);
+    return to;
+  }
+
+  PK_INLINE float scale(int64_t step) const {
+    return sizeof(Scale) == 1 ? e8m0(scales[step]) : scales[step];
   }
 
   template <class Body>
-  PK_INLINE void decode_last(const Matrix& m, Body body) const {
-    const int64_t step = whole_steps(m);
-    char padded[kStepBytes] = {};
-    __builtin_memcpy(padded, data + step * kStepBytes,
-                     m.inputs % Format::kStep * Format::kBits / 8);
-    decode_from(padded, step, body);
-  }
-
-  template <class Body>
-  PK_INLINE void decode_from(const char* from, uint64_t step, Body body) const {
+  PK_INLINE void decode(const char* from, int64_t step, Body body) const {
     if constexpr (Format::kScaleRows == 0) {
       Format::decode(from, 1, body);
-    } else if constexpr (sizeof(Scale) == 4 || (Format::kBits == 4 && Words::kValues == 2)) {
-      Format::decode(from, scales[step / kScaleSteps], body);
+    } else if constexpr (Format::kBits == 4 && Words::kValues == 2) {
+      Format::decode(from, scales[step], body);
     } else {
-      Format::decode(from, e8m0(scales[step / kScaleSteps]), body);
+      Format::decode(from, scale(step), body);
     }
   }
 
@@ -100,7 +99,7 @@ struct WeightRow {
     if (Format::kScaleRows == 1) {
       *to++ = lines_of(reinterpret_cast<const char*>(scales + first), count * sizeof(Scale));
     }
-    *to++ = lines_of(data + first * kStepBytes, count * kStepBytes);
+    *to++ = lines_of(at(first), count * kStepBytes);
   }
 
   const char* data;
@@ -114,7 +113,7 @@ constexpr int kDotRows = 4, kDotTokens = kLanes == 16 ? 4 : 2;
 // Weights are asked for at least this far ahead.
 constexpr int kLeadBytes = 8192;
 
-template <class Weights, int kCount>
+template <class Format, class Weights, int kCount>
 void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m, int64_t first,
               int64_t last, Lookahead& lookahead) {
   using Words = typename Weights::Words;
@@ -123,27 +122,41 @@ void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m
   PK_UNROLL for (int r = 0; r < kDotRows; ++r) rows[r] = Weights(m, min(first + r, last));
   F32 totals[kDotRows][kCount] = {}, excess[kDotRows] = {};
   const int64_t pitch = staged.pitch, whole = Weights::whole_steps(m);
-  const auto adder = [&](int r, int64_t step) PK_INLINE_LAMBDA {
-    return [&, r, step](int j, F32 w) PK_INLINE_LAMBDA {
-      PK_UNROLL for (int t = 0; t < kCount; ++t) {
-        const F32 words = load(x + t * pitch + step * Weights::kStepWords + j * kLanes);
-        totals[r][t] = Words::multiply_add(w, words, totals[r][t]);
-      }
-      if (kHasOffset) excess[r] = Words::multiply_add(w, zeros<Words>(), excess[r]);
+  const auto add_step = [&](int r, const char* from, int64_t step) PK_INLINE_LAMBDA {
+    const auto add_to = [&](F32(&to)[kCount]) PK_INLINE_LAMBDA {
+      return [&](int j, F32 w) PK_INLINE_LAMBDA {
+        PK_UNROLL for (int t = 0; t < kCount; ++t) {
+          const F32 words = load(x + t * pitch + step * Weights::kStepWords + j * kLanes);
+          to[t] = Words::multiply_add(w, words, to[t]);
+        }
+        if (kHasOffset) excess[r] = Words::multiply_add(w, zeros<Words>(), excess[r]);
+      };
     };
+    if constexpr (Format::kStep == Fp8::kStep) {
+      // So long a step is cheaper to scale by its sums. This scale takes no multiplication.
+      F32 partial[kCount] = {};
+      Format::decode(from, 1 / Fp8::kShrunk, add_to(partial));
+      const F32 scale = splat(rows[r].scale(step) * Fp8::kShrunk);
+      PK_UNROLL for (int t = 0; t < kCount; ++t) totals[r][t] =
+          fma(partial[t], scale, totals[r][t]);
+    } else {
+      rows[r].decode(from, step, add_to(totals[r]));
+    }
   };
   Lookahead ahead = lookahead;
   for (int64_t step = 0; step < whole; ++step) {
     if (step % Weights::kLineSteps == 0) ahead.step();
-    PK_UNROLL for (int r = 0; r < kDotRows; ++r) rows[r].decode(step, adder(r, step));
+    PK_UNROLL for (int r = 0; r < kDotRows; ++r) add_step(r, rows[r].at(step), step);
   }
   lookahead = ahead;
   PK_UNROLL for (int r = 0; r < kDotRows; ++r) {
-    if (whole * Weights::kStepWords < staged.depth()) rows[r].decode_last(m, adder(r, whole));
+    char last_step[Weights::kStepBytes];
+    if (whole * Weights::kStepWords < staged.depth()) add_step(r, rows[r].pad(last_step, m), whole);
     PK_UNROLL for (int t = 0; t < kCount; ++t) {
-      sums[t * kOutputs + r] = kOffsetOf<Words> < 0
-                                   ? sum(totals[r][t])
-                                   : sum_of_integers(F32(U32(totals[r][t]) - U32(excess[r])))[0];
+      sums[t * kOutputs + r] =
+          kOffsetOf<Words> < 0
+              ? sum(totals[r][t])
+              : sum_of_integers(U32(integer_sums(totals[r][t])) - U32(integer_sums(excess[r])))[0];
     }
   }
 }
@@ -152,7 +165,8 @@ template <class Format, class Scale>
 void dots(float* sums, const Staged& x, const Matrix& m, Range outputs) {
   using Weights = WeightRow<Format, Scale>;
   const int64_t steps = x.depth() / Weights::kStepWords, passes = ceil_div(x.count, kDotTokens);
-  const int64_t lead = max<int64_t>(kDotRows, kLeadBytes / max<int64_t>(steps * Weights::kStepBytes, 1));
+  const int64_t lead =
+      max<int64_t>(kDotRows, kLeadBytes / max<int64_t>(steps * Weights::kStepBytes, 1));
   for (int64_t n = outputs.begin; n < outputs.end; n += kDotRows) {
     Bytes fetched[2 * kDotRows];
     Bytes* end = fetched;
@@ -161,8 +175,9 @@ void dots(float* sums, const Staged& x, const Matrix& m, Range outputs) {
     int t = 0;
     const auto take = [&](auto count) PK_INLINE_LAMBDA {
       for (; t + count.value <= x.count; t += count.value) {
-        dot_rows<Weights, count.value>(sums + t * kOutputs + n - outputs.begin,
-                                       x.words + t * x.pitch, x, m, n, outputs.end - 1, ahead);
+        dot_rows<Format, Weights, count.value>(sums + t * kOutputs + n - outputs.begin,
+                                               x.words + t * x.pitch, x, m, n, outputs.end - 1,
+                                               ahead);
       }
     };
     if constexpr (kDotTokens == 4) take(Rows<4>{}), take(Rows<3>{});
@@ -244,7 +259,7 @@ PK_INLINE void cancel_offset(TileRows& rows) {
     }
   }
   PK_UNROLL for (int r = 0; r < kRows; ++r) {
-    rows.starts[r] = F32(-U32(sum_of_integers(excess[r])))[0];
+    rows.starts[r] = sum_of_integers(-U32(integer_sums(excess[r])))[0];
   }
 }
 
@@ -254,14 +269,15 @@ PK_INLINE const float* words_of(const Matrix& m, int64_t number, Range steps, fl
   const Weights row(m, number);
   const int64_t whole = min(steps.end, Weights::whole_steps(m));
   if (Format::kInPlace && whole == steps.end) {
-    return reinterpret_cast<const float*>(row.data + steps.begin * Weights::kStepBytes);
+    return reinterpret_cast<const float*>(row.at(steps.begin));
   }
   float* to = spare;
   const auto keep = [&](int j, F32 words) PK_INLINE_LAMBDA { store(to + j * kLanes, words); };
   for (int64_t step = steps.begin; step < whole; ++step, to += Weights::kStepWords) {
-    row.decode(step, keep);
+    row.decode(row.at(step), step, keep);
   }
-  if (whole < steps.end) row.decode_last(m, keep);
+  char last_step[Weights::kStepBytes];
+  if (whole < steps.end) row.decode(row.pad(last_step, m), whole, keep);
   return spare;
 }
 
