@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..linear.dense import fastest_linear
 from ..linear.stacked import FusedExperts, one_by_one
 
 
@@ -12,4 +11,5 @@ class LoopedExperts(FusedExperts):
     """Stands in for the forward of a DeepseekV4Experts."""
 
     def in_torch(self, args: Any, gate_up: Tensor, down: Tensor, limit: float) -> Any:
-        return one_by_one(fastest_linear, args, gate_up, down, limit)
+        hidden, choices, shares = args
+        return one_by_one(hidden, choices, shares, gate_up, down, limit)

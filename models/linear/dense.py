@@ -107,27 +107,38 @@ class FastLinear(StandIn):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, multiply: Any) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         # Each is needed only for the other's gradient.
         ctx.save_for_backward(
             x if weight.requires_grad else None, weight if x.requires_grad else None
         )
         # autograd lets nobody write to a view that was made in here.
-        return multiply(x, weight, bias=bias).detach()
+        return _forward(x, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x, weight), rows = ctx.saved_tensors, grad.reshape(-1, grad.shape[-1])
-        # `create_graph=True` is rare, and only torch's own matmul takes it with every option.
-        is_plain = torch.is_grad_enabled() or grad.dtype not in _SLOW_DTYPES
-        multiply: Any = linear if is_plain else _fast_linear
-        sum_over_tokens: Any = _plain_weight_gradient if is_plain else _fp32_weight_gradient
         return (
-            None if weight is None else multiply(grad, weight.T, None),
-            None if x is None else sum_over_tokens(rows, x.flatten(0, -2)),
+            None if weight is None else input_gradient(grad, weight),
+            None if x is None else weight_gradient(rows, x.flatten(0, -2)),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
-            None,
         )
+
+
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    return grad @ weight if _suits_torch(grad) else _fast_linear(grad, weight.T, None)
+
+
+def weight_gradient(grad: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
+    if _suits_torch(grad):
+        return grad.T @ x if out is None else torch.mm(grad.T, x, out=out)
+    found = _fp32_weight_gradient(grad, x)
+    return found if out is None else out.copy_(found)
+
+
+def _suits_torch(grad: Tensor) -> bool:
+    # `create_graph=True` is rare, and only torch's own matmul takes it with every option.
+    return torch.is_grad_enabled() or grad.dtype not in _SLOW_DTYPES or not grad.numel()
 
 
 def is_slow(*tensors: Tensor) -> bool:
@@ -156,26 +167,14 @@ def _gains(dtype: torch.dtype) -> bool:
 def fastest_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _can_reroute(input, weight, bias):
         return linear(input, weight, bias)
-    return _with_gradients(input, weight, bias, _forward)
+    multiply: Any = _Linear.apply if gradients.wanted(input, weight, bias) else _forward
+    output: Tensor = multiply(input, weight, bias)
+    return output
 
 
 def takes_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether `fastest_linear` would call our kernel."""
     return _can_reroute(x, weight, bias) and _suits_kernel(x, weight)
-
-
-def kernel_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Our kernel, whether or not it is the fastest, with gradients."""
-    return _with_gradients(x, weight, None, kernels.linear)
-
-
-def _with_gradients(
-    x: Tensor, weight: Tensor, bias: Tensor | None, multiply: Callable[..., Tensor]
-) -> Tensor:
-    if not gradients.wanted(x, weight, bias):
-        return multiply(x, weight, bias=bias)
-    output: Tensor = _Linear.apply(x, weight, bias, multiply)  # type: ignore[no-untyped-call]
-    return output
 
 
 def _can_reroute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -232,10 +231,6 @@ def _gradient_kernel(grad: Tensor, x: Tensor) -> Tensor:
     if not _suits_onednn(len(x), grad.shape[1] * x.shape[1]):
         return _product(grad.T, x.T, None, linear)
     return _product(_padded(grad).T, _padded(x).contiguous().T, None, _onednn)
-
-
-def _plain_weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
-    return grad.T @ x
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, multiply: _Multiply) -> Tensor:

@@ -81,6 +81,16 @@ def routed_experts(
     )
 
 
+def keeping_experts(
+    x: Tensor, choices: Tensor, shares: Tensor, gate: Tensor, up: Tensor, down: Tensor, limit: float
+) -> tuple[Tensor, Tensor]:
+    """`routed_experts` on floats, and for a backward pass the [T * k, 2 I] inputs of its gates.
+
+    Those are in the stable order of the experts. The rows for choices of none come last, unset.
+    """
+    return native.keeping_experts(x, choices, shares, gate, up, down, limit)
+
+
 def listed_experts(
     x: Tensor,
     choices: Tensor,

@@ -55,6 +55,9 @@ typedef struct pk_routed_experts_args {
   pk_tensor up_scale;
   pk_tensor down_scale;
   pk_tensor out; /* [T, H] fp32, with unit stride along H */
+  /* Optional, for a backward pass: [T * k, 2 I] in x's dtype. Its first rows get gate(x) and up(x)
+   * for the choices that name an expert, sorted stably by that. */
+  pk_tensor kept;
   double limit;
   /* Optional, for experts that are not stacked: each one's own data for those six tensors. */
   const void* const* addresses;

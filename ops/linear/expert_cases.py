@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..runtime.gating.case import BF16, DTYPE_NAMES, Case, Trial, require_same
-from . import gated_linear, linear, listed_experts, routed_experts
+from . import gated_linear, keeping_experts, linear, listed_experts, routed_experts
 from .cases import ROUTES
 from .samples import random_weight
 
@@ -43,16 +43,21 @@ class Experts:
         ]
 
         def trial(device: torch.device) -> float:
-            expected = torch.zeros(x.shape)
+            expected, inputs = torch.zeros(x.shape), []
             for n in range(self.experts):
                 tokens, places = torch.where(choices == n)
                 gate, up, down = layers[3 * n : 3 * n + 3]
+                inputs.append(torch.cat([linear(x[tokens], *each) for each in (gate, up)], 1))
                 output = linear(gated_linear(x[tokens], *gate, *up, 2.5), *down)
                 expected.index_add_(0, tokens, output.float() * shares[tokens, places, None])
             stacked = routed_experts(x, choices, shares, *weights, *scales, limit=2.5)
             require_same("stacked", stacked, expected)
             listed = listed_experts(x, choices.int(), shares, *zip(*layers, strict=True), limit=2.5)
             require_same("listed", listed, expected)
+            if scales[0] is None:
+                total, kept = keeping_experts(x, choices, shares, *weights, limit=2.5)
+                require_same("total", total, expected)
+                require_same("kept", kept[: sum(map(len, inputs))], torch.cat(inputs))
             return 0
 
         return trial

@@ -181,6 +181,17 @@ def _routed_experts(
     )
 
 
+def _allocate_kept(x: Tensor, choices: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+    return _allocate_total(x), x.new_empty(choices.numel(), 2 * gate.shape[1])
+
+
+def _keeping_experts(
+    x: Tensor, choices: Tensor, shares: Tensor, gate: Tensor, up: Tensor, down: Tensor, limit: float
+) -> tuple[Tensor, Tensor]:
+    _, kept = _allocate_kept(x, choices, gate)
+    return _route(x, choices, shares, [gate, up, down, *[None] * 3], limit=limit, kept=kept), kept
+
+
 def _listed_experts(
     x: Tensor,
     choices: Tensor,
@@ -219,5 +230,6 @@ linear = register("_linear", _linear, _allocate)
 linears = register("_linears", _linears, _allocate_each)
 gated_linear = register("_gated_linear", _gated_linear, _allocate)
 routed_experts = register("_routed_experts", _routed_experts, _allocate_total)
+keeping_experts = register("_keeping_experts", _keeping_experts, _allocate_kept)
 listed_experts = register("_listed_experts", _listed_experts, _allocate_total)
 round_rows = register("_round_rows", _round_rows, _allocate_codes)

@@ -84,6 +84,8 @@ inline pk_routed_experts_args validated(const pk_routed_experts_args* given) {
   check(a.down, a.down_scale, hidden, width);
   require_tensor("out", a.out, Kind::kFloat, {tokens, hidden});
   require(a.out.dtype == PK_FLOAT32 && is_dense(a.out, 2, 1), "out must be fp32, with dense rows");
+  require_optional("kept", a.kept, Kind::kFloat, {elements_of(a.choices, 2), 2 * width});
+  require(!present(a.kept) || a.kept.dtype == a.x.dtype, "kept must have x's dtype");
   require(a.limit >= 0, "limit must be 0 or more");
   return a;
 }

@@ -103,6 +103,7 @@ def test_the_operators_suit_the_compiler():
         (native.linears, (x, weights, scales, [None, x[0], None])),
         (native.gated_linear, (x, weights[0], scales[0], weights[1], scales[1], 2.0)),
         (native.routed_experts, (x, choices, shares, *stacks, 2.0)),
+        (native.keeping_experts, (x, choices, shares, *[t.float() for t in stacks[:3]], 2.0)),
         (native.listed_experts, (x, choices, shares, weights, scales, 2.0)),
         (native.round_rows, (x[None],)),
     ):

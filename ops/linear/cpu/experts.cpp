@@ -150,8 +150,11 @@ class ExpertsJob {
     for (int64_t task; (task = claim_task(worker)) < count * parts;) {
       const Block& block = blocks_[blocks.begin + task / parts];
       const int64_t n = task % parts * width;
+      const Tokens kept[] = {{row_of(a_.kept, 1, block.slot), a_.kept.stride[0]},
+                             {row_of(a_.kept, 1, block.slot, width_), a_.kept.stride[0]}};
       product_.write_gated(gated(block), staged(block, hidden_), matrix(block, 0), matrix(block, 1),
-                           a_.limit, {n, min(n + width, width_)});
+                           a_.limit, {n, min(n + width, width_)},
+                           a_.kept.dtype == PK_ABSENT ? nullptr : kept);
     }
   }
 

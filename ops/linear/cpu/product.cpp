@@ -147,13 +147,18 @@ void Product::write(const Tokens& out, const Staged& x, const Matrix& weight, Ra
 }
 
 void Product::write_gated(const Tokens& out, const Staged& x, const Matrix& gate, const Matrix& up,
-                          float limit, Range outputs) {
+                          float limit, Range outputs, const Tokens* kept) {
   const int count = outputs.end - outputs.begin, padded = round_up(count, kPairLanes);
   multiply(0, x, gate, outputs, nullptr);
   multiply(padded, x, up, outputs, &out);
   with_type(out.first.dtype, [&](auto type) {
     using T = decltype(type);
     for_results(x, 2 * padded, [&](int t, float* row, auto result) {
+      for (int part = 0; kept && part < 2; ++part) {
+        float spare[kOutputs];
+        write_values<T>(kept[part].at(t, outputs.begin), count, spare,
+                        [=](int n) PK_INLINE_LAMBDA { return result(part * padded + n); });
+      }
       write_values<T>(out.at(t, outputs.begin), count, row, [=](int n) PK_INLINE_LAMBDA {
         return gated<T>(result(n), result(padded + n), splat(limit));
       });

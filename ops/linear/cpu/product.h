@@ -92,10 +92,11 @@ class Product {
 
   void stage(const Staged& to, int group, const Tokens& x, int64_t inputs);
 
-  // These take up to kOutputs outputs, and the gate half as many.
+  // These take up to kOutputs outputs, and the gate half as many. `kept` is two places for what
+  // goes into the gate.
   void write(const Tokens& out, const Staged& x, const Matrix& weight, Range outputs);
   void write_gated(const Tokens& out, const Staged& x, const Matrix& gate, const Matrix& up,
-                   float limit, Range outputs);
+                   float limit, Range outputs, const Tokens* kept = nullptr);
   void add(const Tokens& out, const float* shares, const Staged& x, const Matrix& weight,
            Range outputs);
 

@@ -1,6 +1,7 @@
 """Joined layers, gates and experts: one kernel call, with the bits of the separate ones."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -84,6 +85,25 @@ def test_stacked_experts_have_stocks_values_and_gradients(family, tokens):
         assert (ours - theirs).norm() < 1e-5 * theirs.norm()
     fused, calls = traced(patched, *inputs)
     assert calls == ["routed_experts"] and torch.equal(fused, results[0][0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+@pytest.mark.parametrize("slow_dtypes", [(), (BF16, torch.float32)])
+def test_every_kind_of_backward_pass_leaves_out_choices_of_no_expert(
+    dtype, slow_dtypes, monkeypatch
+):
+    monkeypatch.setattr(dense, "_SLOW_DTYPES", slow_dtypes)
+    experts = experts_of(prefillkit.patch(build("Qwen3_5Moe").to(dtype)))
+    hidden, choices, shares = routes(experts, 4, dtype)
+    choices[choices == 1] = experts.num_experts
+    output, grad = experts(hidden, choices, shares), torch.randn_like(hidden)
+    slopes = partial(torch.autograd.grad, output, [hidden, shares, *experts.parameters()])
+    written, recorded = slopes(grad, retain_graph=True), slopes(grad, create_graph=True)
+    batched = [each[0] for each in slopes(grad[None], is_grads_batched=True)]
+    assert not written[2][1].any() and not written[1][choices == experts.num_experts].any()
+    for ours, *others in zip(written, recorded, batched, strict=True):
+        allowed = 4 * torch.finfo(dtype).eps * ours.norm()
+        assert all((ours - other).norm() < allowed for other in others)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
