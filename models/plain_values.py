@@ -21,17 +21,17 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ValueError(f"{name} is {value!r}, expected {' or '.join(map(repr, choices))}")
 
 
-def check_token_ids(ids: object, model: Any) -> None:
+def check_token_ids(ids: object, model: Any, name: str = "input_ids") -> None:
     """On a GPU, the embedding would end the process over an id that it lacks."""
     if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError("input_ids is not a [batch, tokens] tensor of integers")
+        raise TypeError(f"{name} is not a [batch, tokens] tensor of integers")
     if ids.numel() == 0:
-        raise ValueError("input_ids has no tokens, expected at least one")
+        raise ValueError(f"{name} has no tokens, expected at least one")
     embedding = model.get_input_embeddings()
     size = getattr(embedding, "num_embeddings", None) or model.config.get_text_config().vocab_size
     for token in map(int, ids.aminmax()):
         if not 0 <= token < size:
-            raise IndexError(f"input_ids holds {token}, outside the vocabulary of {size} tokens")
+            raise IndexError(f"{name} holds {token}, outside the vocabulary of {size} tokens")
 
 
 def plain(value: Any) -> Any:

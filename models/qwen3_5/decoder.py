@@ -23,7 +23,7 @@ from ..patching.wrappers import is_sharded
 from .chunks import chunk_size
 from .classes import is_mixer
 from .linear_attention import reason_for_stock, stock_heeds_packing
-from .masks import LINEAR, has_indexer, packed_masks, reaches, takes_reaches
+from .masks import LINEAR, has_indexer, packed_masks, reaches, takes_reaches, understands_reaches
 
 #: Enough rows for the matmuls, and few enough that their square is cheap.
 _GROUP_TOKENS = 512
@@ -54,7 +54,7 @@ class FusedDecoder(DecoderStandIn):
             has_bounds = has_indexer(call) or "flash" in call.attention
             if not has_bounds or may_hold(layout.gap_ends()):
                 return "padding, in this kind of attention"
-        return None if stock_heeds_packing(self.layer.device) else self._unfused(call)
+        return None if stock_heeds_packing(self.layer.device) else _unfused(call)
 
     def cannot_skip_gaps(self, call: Call, layout: Layout) -> str | None:
         if getattr(call.config, "ple_layer_ids", None):
@@ -63,7 +63,7 @@ class FusedDecoder(DecoderStandIn):
             return "a sliding window"
         # Asking each layer would slow a decode step, and its prefill has been asked about.
         has_gap = call.tokens.shape[1] > 1 or may_hold(~layout.valid[:, -2:])  # type: ignore[index]
-        return self._unfused(call) if has_gap else None
+        return _unfused(call) if has_gap else None
 
     def run_batch(self, call: Call, layout: Layout) -> Any:
         is_long_pack = layout.starts is not None and call.tokens.shape[1] > _GROUP_TOKENS
@@ -86,19 +86,29 @@ class FusedDecoder(DecoderStandIn):
             changes["position_ids"] = layout.positions()[:, -call.tokens.shape[1] :]
         return self.stock(**call.given | changes | {"attention_mask": _masks(call, layout)})
 
-    def _unfused(self, call: Call) -> str | None:
-        """Why a gated delta layer is going to run other code than ours, if one is."""
-        if unknown := unknown_arguments(call.given):
-            return f"transformers' gated delta layer, which runs because of {unknown}"
-        for mixer in filter(is_mixer, self.layer.layers.modules()):
-            stand_in = stand_in_of(mixer)
-            # A model that is not patched gets here with our forward lent to its layers.
-            if not (stand_in.is_active() if stand_in else is_stock(mixer)):
-                return "another library's gated delta layer"
-            # The layer's input is like this weight.
-            if reason := reason_for_stock(mixer, mixer.conv1d.weight, call.cache):
-                return f"transformers' gated delta layer, which runs because of {reason}"
-        return None
+
+def takes_branches(call: Call) -> bool:
+    """Whether every layer can run a text and its branches as one row."""
+    return (
+        isinstance(stand_in_of(call.decoder), FusedDecoder)
+        and not (has_indexer(call) or _unfused(call))
+        and understands_reaches(call, Layout())
+    )
+
+
+def _unfused(call: Call) -> str | None:
+    """Why a gated delta layer is going to run other code than ours, if one is."""
+    if unknown := unknown_arguments(call.given):
+        return f"transformers' gated delta layer, which runs because of {unknown}"
+    for mixer in filter(is_mixer, call.decoder.layers.modules()):
+        stand_in = stand_in_of(mixer)
+        # A model that is not patched gets here with our forward lent to its layers.
+        if not (stand_in.is_active() if stand_in else is_stock(mixer)):
+            return "another library's gated delta layer"
+        # The layer's input is like this weight.
+        if reason := reason_for_stock(mixer, mixer.conv1d.weight, call.cache):
+            return f"transformers' gated delta layer, which runs because of {reason}"
+    return None
 
 
 def _covers_attention(call: Call) -> bool:

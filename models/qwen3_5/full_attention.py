@@ -17,6 +17,7 @@ from ..patching.derivatives import is_exporting
 from ..patching.modules import can_skip
 from .attend import attend, has_kernel, run_kernel
 from .attention_layer import run_attention
+from .branches import attend_branches
 from .indexer import choose_tokens
 from .reach import Reach
 
@@ -30,7 +31,9 @@ class FusedAttention(Fp32Matmuls):
             return super().run(*args, **kwargs)
         layer, hidden, rotation = self.layer, given["hidden_states"], given["position_embeddings"]
         if reach.counts is None:
-            step = partial(_attend_to_all, reach, cache_in(given))
+            step = partial(
+                _attend_to_trunk if reach.trunk else _attend_to_all, reach, cache_in(given)
+            )
         elif has_kernel(layer, hidden) and not is_exporting():
             step = partial(_attend_to_chosen, reach, cache_in(given), hidden, rotation)
         else:
@@ -40,6 +43,15 @@ class FusedAttention(Fp32Matmuls):
 
 def _attend_to_all(reach: Reach, cache: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return attend(layer, q, *_with_cached(reach, cache, layer, q, k, v), reach)
+
+
+def _attend_to_trunk(
+    reach: Reach, cache: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    sizes = [reach.trunk, q.shape[1] - reach.trunk]
+    (trunk_k, k), (trunk_v, v) = k.split_with_sizes(sizes, 1), v.split_with_sizes(sizes, 1)
+    shared = _with_cached(reach, cache, layer, q, trunk_k, trunk_v)
+    return attend_branches(layer, q, k, v, shared, reach)
 
 
 def _attend_to_chosen(

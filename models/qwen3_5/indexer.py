@@ -25,7 +25,7 @@ def choose_tokens(
     (batch, length), size = hidden.shape[:2], indexer.compress_ratio
     heads = indexer.index_qk_proj(hidden).unflatten(2, (-1, indexer.index_head_dim))
     keys = _block_keys(indexer, heads[:, :, -1], rotation, counts, cache)
-    counts = torch.atleast_2d(counts)
+    counts = counts.view(batch, -1)
     steps = counts[:, -length - 1 :].diff()
     seen = counts[:, -length:] * (steps > 0)
     # The counts jump where a packed sequence starts.

@@ -21,9 +21,11 @@ from ..patching.modules import has_stock_forward
 from ..patching.stand_in import StandIn
 from ..patching.tracing import is_opaque
 from ..recomputing import recomputing
+from .branches import mix_branches
 from .kernel_limits import kernel_refusal
 from .mixer import ACTIVATIONS, Tokens, as_one_row, convolution_options, gate_options, mix
 from .padding import convolve_over_gaps, has_gaps, with_shut_gates
+from .reach import Reach
 
 _POSITIONAL = ("hidden_states", "cache", "attention_mask")
 #: Without both, the stock layer lets packed sequences run together, or raises.
@@ -59,7 +61,10 @@ class FusedForward(StandIn):
         if bounds is None and numbers is not None:
             bounds = bounds_of(numbers)
         valid = None
-        if (mask := given.get("attention_mask")) is not None:
+        if isinstance(mask := given.get("attention_mask"), Reach):
+            with differentiable_twice():
+                return mix_branches(self.layer, hidden, mask, cache)
+        if mask is not None:
             valid = (mask != 0).expand(hidden.shape[:2])
             hidden = hidden * valid[:, :, None]
         call = _Call(cache, bounds, valid, caches.recurrent_state(cache, self.layer.layer_idx))

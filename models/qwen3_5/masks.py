@@ -39,13 +39,16 @@ def takes_reaches(call: Call, layout: Layout) -> bool:
     else:
         size = 0 if marks is None or is_opaque(marks) else marks.shape[1] * tokens.shape[1]
         is_gain = runs_cpu_kernels(tokens) or (size > attend.SMALL_MASK and tokens.shape[1] > 1)
+    return is_gain and understands_reaches(call, layout)
+
+
+def understands_reaches(call: Call, layout: Layout) -> bool:
     return (
-        is_gain
-        and call.attention == "sdpa"
+        call.attention == "sdpa"
         and ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
         and call.option("is_causal", True)
         and not unknown_arguments(call.given)
-        and not needs_other_derivatives(tokens)
+        and not needs_other_derivatives(call.tokens)
         and all(_is_plain_cache(call, index) for _, index in _kinds(call))
         and (call.mask is None or layout.valid is not None or _hides_nothing(call))
         and not call.has_prepared_mask
@@ -55,7 +58,8 @@ def takes_reaches(call: Call, layout: Layout) -> bool:
 
 def reaches(call: Call, layout: Layout) -> dict[str, Reach]:
     """One for each kind of attention layer."""
-    bounds, counts = None if layout.starts is None else layout.bounds(), None
+    bounds: Any = None if layout.starts is None else layout.bounds()
+    counts = None
     if has_indexer(call):
         arguments = call.config, call.tokens, layout.valid, call.cache
         counts = masking_utils.create_compression_mask(*arguments, cu_seq_lens_q=bounds)
@@ -63,6 +67,12 @@ def reaches(call: Call, layout: Layout) -> dict[str, Reach]:
         kind: Reach(layout.valid, bounds, _window(call, kind), _used(call, index), counts)
         for kind, index in _kinds(call)
     }
+
+
+def branch_masks(call: Call, trunk: int, bounds: Tensor) -> dict[str, Reach]:
+    """For every kind of layer, on a row of a trunk and its branches."""
+    kinds = call.config.layer_types
+    return {kind: Reach(None, bounds, _window(call, kind), trunk=trunk) for kind in kinds}
 
 
 def packed_masks(call: Call, layout: Layout) -> dict[str, Tensor]:

@@ -85,7 +85,7 @@ def _project(mixer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor
     if hasattr(mixer, "in_proj_qkv"):
         linears = mixer.in_proj_qkv, mixer.in_proj_z, mixer.in_proj_b, mixer.in_proj_a
         mixed, z, b, a = project(hidden, *linears)
-        return mixed, z.unflatten(2, heads), b, a
+        return mixed, torch.unflatten(z, 2, heads), b, a
     if hasattr(mixer, "in_proj_qkvz"):
         # Qwen3-Next interleaves its projections by key head.
         *qkv, z, b, a = mixer.fix_query_key_value_ordering(
@@ -94,5 +94,5 @@ def _project(mixer: Any, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor
     else:
         qkv = list(project(hidden, mixer.q_proj, mixer.k_proj, mixer.v_proj))
         b, a, z = project(hidden, mixer.b_proj, mixer.a_proj, mixer.g_proj)
-        z = z.unflatten(2, heads)
+        z = torch.unflatten(z, 2, heads)
     return torch.cat([part.flatten(2) for part in qkv], dim=2), z, b, a

@@ -19,6 +19,8 @@ class Reach:
     used: int | None = None
     #: transformers' mask for Qwen4's indexer: how many tokens come before each column.
     counts: Tensor | None = None
+    #: How many tokens lead the row, which its sequences all continue. `bounds` count from there.
+    trunk: int = 0
 
     def dense(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
         """[B or 1, 1, queries, keys]"""

@@ -37,11 +37,9 @@ class Rope:
         slack = SUM * normed.abs().amax(-1, keepdim=True)
 
         def trial(device: torch.device) -> float:
-            scales, rotation = (
-                weight if weight is None else weight.to(device),
-                (cos.to(device), sin.to(device)),
-            )
-            out = norm_rope(placed(x, device, self.layout), scales, *rotation, *options)
+            heads = placed(x, device, self.layout)
+            scales = weight if weight is None else weight.to(device)
+            out = norm_rope(heads, scales, cos.to(device), sin.to(device), *options)
             return error("out", out, exact, slack, self.dtype)
 
         return trial

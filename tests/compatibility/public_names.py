@@ -5,7 +5,10 @@ import importlib as _importlib
 import inspect as _inspect
 
 #: They are left out of `__all__`.
-_LAZY = {"": ["Int8Config"], ".distributed": ["MtpDraft", "generate_speculative"]}
+_LAZY = {
+    "": ["Int8Config", "PrefixCache", "forward_branches"],
+    ".distributed": ["MtpDraft", "generate_speculative"],
+}
 
 for _suffix in ("", ".ops", ".ops.reference", ".compat", ".distributed"):
     _module = _importlib.import_module(f"prefillkit{_suffix}")

@@ -1,0 +1,1 @@
+"""Running a text once for all that continue it: `forward_branches` and `PrefixCache`."""
