@@ -44,6 +44,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", levels, ids=lambda target: target.name, scope="session")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def targets(pytestconfig):
     return cpu_targets(pytestconfig)

@@ -11,11 +11,6 @@ from prefillkit.ops.linear.samples import random_weight
 from prefillkit.ops.runtime.library import amx
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("linear", [kernels.linear, reference.linear])
 def test_fp4_has_the_low_nibble_first_and_a_scale_for_each_32(linear):
     weight = torch.zeros(1, 17, dtype=torch.uint8)

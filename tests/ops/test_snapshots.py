@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from prefillkit import ops
-from tests.ops.inputs import chunk_call, cloned, conv_call, outcome
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
+from tests.ops.inputs import Altering, chunk_call, cloned, conv_call, outcome, update_call
 
 CONV, CHUNK = ops.causal_conv1d_qkv, ops.chunk_gated_delta_rule
 #: Each operator's call, and its names for the pool, the slots and a state that is only read.
@@ -104,6 +105,12 @@ def test_the_pool_may_be_named_as_the_snapshots(operator):
         return operator(**call, snapshots=call[pool])
 
     assert outcome(naming, call) == outcome(operator, call)
+
+
+def test_a_kernel_that_would_ignore_them_refuses_them():
+    backend = Altering(lambda args: setattr(args, "read_indices", args.state_indices))
+    with route_cpu_tensors(backend), pytest.raises(ValueError, match="takes no read_indices"):
+        ops.gated_delta_rule_update(**update_call())
 
 
 @each_operator

@@ -7,7 +7,7 @@
 namespace pk::PK_ISA {
 namespace {
 
-// Where integers multiply faster than floats do.
+// Where integers multiply faster than floats do in vectors.
 #ifdef PK_HAS_INT8_DOT
 using Integers = IntegerBlock<Int8Words>;
 bool integers_pay() { return Int8Words::runs(); }
@@ -23,7 +23,8 @@ class ForwardJob {
       : a_(a),
         slots_(Tasks::slots_for(a)),
         slot_rows_(min<int64_t>(round_up(a.q.shape[1] * group_size(a), 2), kFewRows)),
-        rounds_(a.int8 && most_rows() >= Integers::kLeastRows && integers_pay()),
+        rounds_(a.int8 && most_rows() >= Integers::kLeastRows && !kOnTiles<Words> &&
+                integers_pay()),
         floats_(arena.take<ManyRows<Floats>>(most_rows() > kFewRows)),
         integers_(arena.take<ManyRows<Integers>>(rounds_)),
         few_(arena.take<FewRows<Words>>()),

@@ -9,13 +9,20 @@
 
 namespace pk::PK_ISA {
 
+template <class Words>
+constexpr bool kOnTiles = false;
+#ifdef PK_ISA_amx
+template <>
+inline constexpr bool kOnTiles<Bf16Words> = true;
+#endif
+
 // Calls finish(tile, first row) with each register tile of left times right, from the top down.
 // `rows` is even, the pitches and the depth count words, and `finish` changes neither operand.
 template <class Words, int kVectors = kTileVectors, class Finish>
 PK_INLINE void multiply_panel(const float* left, int64_t left_pitch, const float* right,
                               int64_t right_pitch, int64_t rows, int64_t depth, Finish finish) {
 #ifdef PK_ISA_amx
-  if constexpr (__is_same(Words, Bf16Words)) {
+  if constexpr (kOnTiles<Words>) {
     alignas(kCacheLine) float sums[kBlockSide][kBlockSide];
     for (int64_t block = 0; block < rows; block += kBlockSide) {
       const int64_t count = min<int64_t>(kBlockSide, rows - block);
