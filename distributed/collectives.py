@@ -73,6 +73,13 @@ def all_gather_uneven(
     return [rows.narrow(dim, 0, size) for rows, size in zip(padded, sizes, strict=True)]
 
 
+def broadcast(tensor: Tensor, group: ProcessGroup, source: int) -> None:
+    """In place, from the group's rank `source`."""
+    check_in(f"a broadcast of {tuple(tensor.shape)} {tensor.dtype} from {source}")
+    with naming_ranks(group):
+        dist.broadcast(tensor, group=group, group_src=source)
+
+
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
     """Send the next `sent[r]` rows to each rank r, and get `received[r]` from it."""
     output = rows.new_empty(sum(received), *rows.shape[1:])

@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .. import ops
+from ..models.linear.dense import is_slow
 from .collectives import all_gather
 from .host_and_device import upload
 from .plan import PrefillPlan, bounds_of, checked_group, pieces_by_rank
@@ -111,7 +112,7 @@ class SplitRule:
 
     def _add_readings(self, output: Tensor, readers: Tensor, starts: Tensor) -> None:
         if not _widens(output):
-            # As in the kernels, tensor cores read the state in the inputs' dtype.
+            # As in the kernels, these products read the state in the inputs' dtype.
             starts = starts.to(output.dtype)
             for piece, rows in self._tiles(len(self.plan.restore)):
                 _by_head(output, rows).baddbmm_(_by_head(readers, rows), starts[piece])
@@ -154,8 +155,8 @@ class SplitRule:
 
 
 def _widens(tensor: Tensor) -> bool:
-    """Most CPUs multiply 16-bit matrices more slowly than they convert them to fp32."""
-    return tensor.is_cpu
+    """A CPU's own bf16 products are quick, and take denormals for zero."""
+    return tensor.is_cpu and (tensor.dtype != torch.bfloat16 or is_slow(tensor))
 
 
 def _widened(readers: Tensor, rows: slice) -> Tensor:

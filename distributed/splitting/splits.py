@@ -9,7 +9,11 @@ SPLITS = ("auto", *plan.SPLITS)
 
 # Zigzag doubles the pieces, whose exchanges cost the same at any length, and spares the last rank
 # attention that grows with the square of its rows. Both grow alike with the ranks.
-_ZIGZAG_ROWS = 768
+_ZIGZAG_ROWS = 1024
+# Two contiguous ranks need no summaries at all, so they have more to lose.
+_ZIGZAG_ROWS_OF_TWO = 2048
+# Up to this many for each rank, a sequence's summaries would cost more than uneven attention does.
+_WHOLE_ROWS = 768
 # How far whole sequences may put the busiest rank above the mean.
 _UNEVENNESS = 1.02
 
@@ -19,7 +23,8 @@ def choose_split(lengths: Sequence[int], cp_size: int, split: str) -> str:
     if split != "auto":
         return split
     squares = sum(length * length for length in lengths)
-    is_long = cp_size > 1 and squares > len(lengths) * (_ZIGZAG_ROWS * cp_size) ** 2
+    rows = _ZIGZAG_ROWS_OF_TWO if cp_size == 2 else _ZIGZAG_ROWS
+    is_long = cp_size > 1 and squares > len(lengths) * (rows * cp_size) ** 2
     return "zigzag" if is_long else "contiguous"
 
 
@@ -28,7 +33,7 @@ def deal_short(
 ) -> tuple[list[list[int]], list[int]]:
     """The sequences that each rank takes whole, and those that are cut."""
     whole: list[list[int]] = [[] for _ in range(cp_size)]
-    longest = _ZIGZAG_ROWS * cp_size if split == "auto" else 0
+    longest = _WHOLE_ROWS * cp_size if split == "auto" else 0
     cut = [n for n, length in enumerate(lengths) if length > longest]
     short = (n for n, length in enumerate(lengths) if length <= longest)
     loads = [(0, rank) for rank in range(cp_size)]

@@ -67,7 +67,7 @@ class FusedForward(StandIn):
         if mask is not None:
             valid = (mask != 0).expand(hidden.shape[:2])
             hidden = hidden * valid[:, :, None]
-        call = _Call(cache, bounds, valid, caches.recurrent_state(cache, self.layer.layer_idx))
+        call = MixerCall(cache, bounds, valid, caches.recurrent_state(cache, self.layer.layer_idx))
         with differentiable_twice():
             return mix(self.layer, hidden, call.convolve, call.delta_rule)
 
@@ -92,7 +92,7 @@ def reason_for_stock(layer: Any, hidden: Tensor, cache: Any) -> str | None:
     return kernel_refusal(layer, hidden)
 
 
-class _Call:
+class MixerCall:
     """The convolution and the delta rule of one call.
 
     Without gradients, the kernels update the cache in place. With them, they read copies of its

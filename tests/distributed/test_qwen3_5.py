@@ -9,8 +9,10 @@ import transformers
 
 from prefillkit import patch
 from prefillkit.distributed import parallelize
+from prefillkit.distributed.split_rule import SplitRule
+from prefillkit.distributed.splitting.qwen3_5 import relay
 from prefillkit.models.versions import series
-from tests.distributed.cases import combinations
+from tests.distributed.cases import combinations, nightly
 from tests.distributed.serving import REQUESTS, assert_same, left_padding, only_split, serve, tokens
 from tests.distributed.world import mesh
 from tests.models.patching.test_padding import in_calls, without_padding
@@ -109,6 +111,34 @@ def served(name, split):
 def test_logits_caches_and_decode(world, cp, split, name):
     for result in world(cp).run(served, name, split):
         assert_same(result, expected(name))
+
+
+def relayed(name, cp):
+    """Also how many summaries were made. With four ranks, there is TP too."""
+    with (
+        mock.patch.object(relay, "_LEAST_TOKENS", 1),
+        mock.patch.object(
+            SplitRule, "advance", autospec=True, side_effect=SplitRule.advance
+        ) as spy,
+    ):
+        if name == "gaps":
+            return with_gaps("contiguous", True), spy.call_count
+        return serve(parallel(cp), REQUESTS[name], cache_state), spy.call_count
+
+
+@pytest.mark.parametrize(
+    "name", ["padded prefix", "static cache", "gaps", nightly("long"), nightly("chunks")]
+)
+def test_the_second_of_two_ranks_goes_on_from_the_firsts_states(world, name):
+    for result, summaries in world(2).run(relayed, name, 2):
+        assert not summaries
+        assert_same(result, None if name == "gaps" else expected(name))
+
+
+def test_a_relay_with_tp(world):
+    for result, summaries in world(4).run(relayed, "cached prefix", 2):
+        assert not summaries
+        assert_same(logits_of(result), logits_of(expected("cached prefix")))
 
 
 def in_chunks(cp):

@@ -24,6 +24,7 @@ from ..tensor_parallel import Sharder
 from .full_attention import SplitFullAttention
 from .linear_attention import SplitLinearAttention
 from .packed import PackedFullAttention, PackedLinearAttention
+from .relay import RelayedLinearAttention, can_relay
 
 _TINY_SETTINGS = {
     "num_hidden_layers": 2,
@@ -71,7 +72,10 @@ class Qwen3_5(Family):
         return [*decoder.layers, *_mixers(decoder)], []
 
     def mixers(self, decoder: Any, prefill: Prefill) -> Forwards:
-        return _forwards(decoder, SplitLinearAttention(prefill), SplitFullAttention(prefill))
+        kinds, full = decoder.config.layer_types, SplitFullAttention(prefill)
+        if can_relay(prefill, kinds):
+            return _forwards(decoder, RelayedLinearAttention(prefill, kinds), full)
+        return _forwards(decoder, SplitLinearAttention(prefill), full)
 
     def packed_mixers(self, decoder: Any, pack: Pack, tp: ProcessGroup) -> Forwards:
         return _forwards(decoder, PackedLinearAttention(pack), PackedFullAttention(pack))

@@ -52,7 +52,7 @@ class PackedLinearAttention:
             starts = F.pad(starts, (0, 0, 0, 0, len(pack.whole_lens), 0))
 
         def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, starts: Any) -> Parts:
-            keywords = options | {"bias": bias, "initial_states": starts}
+            keywords: dict[str, Any] = options | {"bias": bias, "initial_states": starts}
             return ops.causal_conv1d_qkv(x, weight, cu_seqlens=pack.bounds, **keywords)
 
         inputs = x, mixer.conv1d.weight, options["bias"], starts
