@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from ...models.caches import CACHE_KEYWORD
 from ...models.patching.arguments import KEPT_ROWS
@@ -48,7 +48,9 @@ class Entry(Forward):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _with_other_ranks(self, given: dict[str, Any], run: Callable[[], Any]) -> Any:
         with joint_forward(self.model, given, self.layer):
-            return run()
+            outputs = run()
+        is_frozen = self.layer is self.model and not self.model._parallelism.trains
+        return _without_backward(outputs, self.model.training) if is_frozen else outputs
 
     def step(self, given: dict[str, Any]) -> Any:
         return self.stock(**given)
@@ -60,11 +62,10 @@ class Entry(Forward):
             return self.stock(**given)
         if isinstance(kept, int) and kept > 0:
             given = {**given, KEPT_ROWS: kept}
-        if not model._parallelism.trains:
-            return _without_backward(self.stock(**given), model.training)
-        if given.get("labels") is not None and can_split(
-            model, loss_obstacles(model, given), "a loss"
-        ):
+        elif isinstance(kept, Tensor) and not kept.numel():
+            given = {**given, KEPT_ROWS: 1}
+        has_loss = model._parallelism.trains and given.get("labels") is not None
+        if has_loss and can_split(model, loss_obstacles(model, given), "a loss"):
             return run_with_split_loss(model, given, self.stock)
         return self.stock(**given)
 
@@ -92,7 +93,7 @@ def _without_backward(outputs: Any, is_training: bool) -> Any:
     """torch would say only that the result of a frozen model does not require grad."""
     if isinstance(outputs, ModelOutput) and torch.is_grad_enabled():
         anchor = torch.empty(0, device="cpu", requires_grad=True)
-        for name in ("loss", "logits") if is_training else ("loss",):
+        for name in ("loss", "logits", "last_hidden_state") if is_training else ("loss",):
             if name in outputs and not outputs[name].requires_grad:
                 outputs[name] = RefusedBackward.apply(outputs[name], anchor)
     return outputs

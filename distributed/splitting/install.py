@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from torch.distributed.fsdp import FSDPModule
 
+from ...models.linear.int8 import Int8Weight
 from ...models.patching.stand_in import forward_attribute
 from ...models.patching.wrappers import refuse_sharded
 from ..replica import Replica
@@ -37,7 +38,7 @@ def install(
     family.check(model)
     decoder = family.decoder(model)
     if has_tp := replica.tp.size() > 1:
-        if getattr(model, "is_quantized", False):
+        if getattr(model, "is_quantized", False) and not _is_int8(model):
             raise ValueError("TP cannot shard a quantized model: dequantize it, or use CP and DP")
         sharder = sharder or Sharder(replica, model)
         family.shard_weights(model, sharder)
@@ -52,6 +53,10 @@ def install(
         Entry(model, module).attach()
     if model.can_generate():
         share_generation(model)
+
+
+def _is_int8(model: Any) -> bool:
+    return any(isinstance(module, Int8Weight) for module in model.modules())
 
 
 def _is_entry(module: Any) -> bool:

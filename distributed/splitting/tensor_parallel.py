@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from ...models.checkpoints.filling import Cut
 from ...models.linear.experts import WholeExperts
-from ...models.linear.int8 import Int8Experts, Int8Linear
+from ...models.linear.int8 import Int8Experts, Int8Linear, Int8Weight
 from ...models.linear.packed import PackedLinear
 from ...models.patching.modules import has_stock_forward, is_stock
 from ...models.patching.tokenwise import TokenwiseHook
+from ...ops.linear.reference import ROTATED
 from ...ops.runtime.torch_private import hooks, own_parameters
 from ..checksums import contents
 from ..collectives import gather_in_decode, sum_in_decode
@@ -82,15 +83,18 @@ class Sharder:
         With fewer `shares` than ranks, neighbouring ranks keep the same one.
         """
         self.require_stock(module)
-        if _is_cut_and_packed(module):
+        shares = shares or self.size
+        cut = Cut(dim, self.rank * shares // self.size, shares, sections)
+        if isinstance(module, PackedLinear):
+            return  # It was cut as it was loaded.
+        if isinstance(module, Int8Linear | Int8Experts) and name != "bias":
+            self._int8_matrix(module, name, cut)
             return
         whole = own_parameters(module).get(name)
         if type(whole) is not nn.Parameter or not whole.is_floating_point() or whole.itemsize < 2:
             raise self._refusal(module, f"its {name} is quantized or packed", "load plain weights")
         if whole.is_meta and not self._is_empty:
             raise self._refusal(module, f"its {name} is offloaded", "load it without a device_map")
-        shares = shares or self.size
-        cut = Cut(dim, self.rank * shares // self.size, shares, sections)
         self.later(self._cut, module, name, cut)
 
     def outputs(
@@ -148,18 +152,35 @@ class Sharder:
         self.later(module.register_forward_hook, TokenwiseHook(hook, self._replica), prepend=True)
         self._shares.pop(module, None)
 
+    def _int8_matrix(self, module: nn.Module, name: str, cut: Cut) -> None:
+        if share_of(module):
+            return  # It was cut, before or after it was quantized.
+        matrix: Any = module if isinstance(module, Int8Linear) else getattr(module, name)
+        cuts_columns = cut.dim == matrix.codes.dim() - 1
+        if cuts_columns and matrix.in_features % (cut.size * ROTATED):
+            cause = f"its inputs were rotated in blocks of {ROTATED}, which a share would split"
+            raise self._refusal(module, cause, "quantize after parallelize")
+        for buffer in ("codes",) if cuts_columns else ("codes", "scales"):
+            self.later(self._cut, matrix, buffer, cut)
+        if matrix is not module:
+            self.later(mark_share, module)
+            self.later(_count_features, matrix, cut)
+
     def _cut(self, module: nn.Module, name: str, cut: Cut) -> None:
-        whole = module.get_parameter(name).detach()
+        whole = getattr(module, name).detach()
         parts = [whole.narrow(cut.dim, *span) for span in cut.spans(whole.shape[cut.dim])]
         share = torch.cat(parts, cut.dim)
         self._cuts[module, name] = cut
         origins = mark_share(module).origins
         if not whole.is_meta:
             origins[name] = contents(share), contents(whole)
-        module.register_parameter(name, nn.Parameter(share, requires_grad=False))
+        is_parameter = name in own_parameters(module)
+        setattr(module, name, nn.Parameter(share, requires_grad=False) if is_parameter else share)
 
     def require_stock(self, module: nn.Module) -> None:
-        is_ours = _is_cut_and_packed(module) and has_stock_forward(module)
+        is_ours = type(module) in (PackedLinear, Int8Linear, Int8Experts) and has_stock_forward(
+            module
+        )
         if not is_ours and not is_stock(module):
             cause = "it runs an adapter, a quantizer or another library's forward"
             raise self._refusal(module, cause, "merge or remove that")
@@ -169,10 +190,9 @@ class Sharder:
         return ValueError(f"TP cannot shard {name}, as {cause}: {remedy}, or use CP and DP")
 
 
-def _is_cut_and_packed(module: nn.Module) -> bool:
-    """FP8 and FP4 weights are cut as they are loaded, and int8 ones before they are quantized."""
-    is_int8 = type(module) in (Int8Linear, Int8Experts)
-    return type(module) is PackedLinear or (is_int8 and share_of(module) is not None)
+def _count_features(stack: Int8Weight, cut: Cut) -> None:
+    name = "out_features" if cut.dim == 1 else "in_features"
+    setattr(stack, name, getattr(stack, name) // cut.size)
 
 
 # These hooks run in decode, so they make only calls that torch.compile can trace.

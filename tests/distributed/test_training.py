@@ -241,6 +241,8 @@ def refusals():
     with pytest.raises(RuntimeError, match="train=True"):
         frozen.train()(batch["input_ids"]).logits.sum().backward()
     with pytest.raises(RuntimeError, match="train=True"):
+        parallelize(build().model, mesh()).train()(batch["input_ids"])[0].sum().backward()
+    with pytest.raises(RuntimeError, match="train=True"):
         frozen.requires_grad_()(**batch)
     with pytest.raises(ValueError, match="the mesh has TP 2"):
         parallelize(build(), mesh(cp=1), train=True)
