@@ -13,12 +13,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import datasets
+import datasets  # type: ignore[import-untyped]
 import peft
 import tokenizers
 import torch
 import transformers
-import trl
+from trl.trainer.sft_config import SFTConfig
+from trl.trainer.sft_trainer import SFTTrainer
 
 import prefillkit
 from prefillkit.distributed import init_mesh, parallelize, prepare_trainer
@@ -78,7 +79,7 @@ def train(options: argparse.Namespace, ranks: int) -> Any:
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
 
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = trl.SFTConfig(
+        arguments = SFTConfig(
             scratch,
             max_steps=options.steps,
             packing=True,
@@ -92,7 +93,7 @@ def train(options: argparse.Namespace, ranks: int) -> Any:
             disable_tqdm=True,
         )
         rows = datasets.Dataset.from_dict({"text": texts})
-        trainer = trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+        trainer = SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
         if ranks > 1:
             prepare_trainer(trainer)
         trainer.train()

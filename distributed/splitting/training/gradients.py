@@ -22,7 +22,7 @@ from ...collectives import refuse_second_derivative
 from ...replica import Replica, naming_ranks
 from ..family import Forwards
 
-_AVERAGED = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_AVERAGED = WeakIdKeyDictionary()
 
 
 def average_gradients(module: nn.Module, replica: Replica) -> None:

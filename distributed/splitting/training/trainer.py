@@ -1,5 +1,7 @@
 """transformers' Trainer, and those of TRL, on a model whose CP ranks share each batch."""
 
+import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from ....models.patching.call import by_name, positional_names
 from ....models.patching.stand_in import Forward, forward_attribute
 from ....models.patching.wrappers import inside_peft
+from ....ops.runtime.torch_private import tree_map_only
 from ...collectives import all_gather_uneven
 from ...replica import lone_group
 from ..entry import joint_forward
@@ -31,9 +34,23 @@ def follow_mesh(trainer: Any) -> None:
     accelerator._prepare_device_mesh = lambda: mesh
     accelerator.dataloader_config.dispatch_batches = False
     # To a Trainer, TP ranks are those that have the same batch and each the whole loss.
-    trainer.get_tp_size, trainer._tp_size = lambda: cp_size, cp_size
+    trainer.get_tp_size = lambda: cp_size
+    accelerator.gather_for_metrics = gather = partial(_gather_replicas, accelerator, cp_size)
+    trainer.gather_function = partial(gather, use_gather_object=trainer.args.eval_use_gather_object)
     if not isinstance(vars(model).get(forward_attribute(model)), _OwnScores):
         _OwnScores(model, None).attach()
+
+
+def _gather_replicas(accelerator: Any, cp_size: int, data: Any, **options: Any) -> Any:
+    """accelerate's `gather_for_metrics`, with each replica's values only once."""
+
+    def once(by_rank: Tensor) -> Tensor:
+        replicas = accelerator.num_processes // cp_size
+        return torch.unflatten(by_rank, 0, (replicas, cp_size, -1))[:, 0].flatten(0, 1)
+
+    one_each = copy.copy(accelerator)
+    one_each.gather = lambda own: tree_map_only(Tensor, once, accelerator.gather(own))
+    return type(accelerator).gather_for_metrics(one_each, data, **options)
 
 
 class _MeshSizes(dict[str, ProcessGroup]):
