@@ -15,7 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from parallel import models
-from parallel.ranks import bytes_written, on_ranks, peak_memory, seconds
+from parallel.qwen import qwen_activations, qwen_scaling, qwen_speed, qwen_training
+from parallel.ranks import bytes_written, on_ranks, peak_memory, seconds, verdict
 from torch import Tensor
 from transformers import DynamicCache
 
@@ -23,7 +24,6 @@ import prefillkit
 from prefillkit.distributed import init_mesh, parallelize, plan_prefill
 
 SPEEDUP_TARGETS = {"stock": 1.6, "patched": 1.7}
-QWEN_SPEEDUP_TARGET = 1.5
 TRAFFIC_TARGET = 10
 PLAN_TARGET_MS = 20
 MIB = 2**20
@@ -42,13 +42,8 @@ def prefill(model: Any, ids: Tensor, chunk: int) -> Tensor:
     return logits
 
 
-def split_over_all(model: Any, **options: str) -> Any:
+def split_over_all(model: Any, **options: Any) -> Any:
     return parallelize(model, init_mesh(cp_size=dist.get_world_size()), **options)
-
-
-def verdict(text: str, met: bool) -> bool:
-    print(f"{text}: {'met' if met else 'MISSED'}")
-    return met
 
 
 def time_in_turns(runs: dict[str, tuple[Any, list[int]]], tokens: int, rounds: int) -> Timings:
@@ -167,38 +162,12 @@ def plan(tokens: int = 2**20) -> bool:
     return verdict(f"target {PLAN_TARGET_MS} ms", slowest <= PLAN_TARGET_MS)
 
 
-def time_qwen(tokens: int, rounds: int) -> Timings:
-    alone, split = models.qwen(), models.qwen()
-    for model in (alone, split):
-        prefillkit.patch(model)
-    runs = {
-        "patched": (alone, [tokens]),
-        "cp2": (split_over_all(split, split="zigzag"), [tokens]),
-    }
-    return time_in_turns(runs, tokens, rounds)
-
-
-def qwen_speed(tokens: int = 8192, rounds: int = 2) -> bool:
-    """Qwen3.5's prefill at cp 2, against a patched model running on both cores at once."""
-    best = on_ranks(2, time_qwen, tokens, rounds)[0]
-    ratio = best["patched"] / best["cp2"]
-    text = f"cp2 is {ratio:.2f}x one patched rank, target {QWEN_SPEEDUP_TARGET}x"
-    return verdict(text, ratio >= QWEN_SPEEDUP_TARGET)
-
-
-def qwen_traffic(tokens: int = 2048) -> bool:
-    """The bytes that Qwen3.5's layers send, at two lengths."""
-    print("Counted MiB sent by a rank, fp32: three linear layers, one full-attention layer")
-    short, long = (mean_traffic(2, models.qwen, "boundary", n) for n in (tokens // 8, tokens))
-    # A header or two may be counted with the neighbouring layer.
-    steady = torch.allclose(short[:3], long[:3], rtol=1e-3)
-    return verdict("linear layers send the same at both lengths", steady)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    for measure in (speed, traffic, memory, plan, qwen_speed, qwen_traffic):
+    of_qwen = qwen_speed, qwen_training, qwen_activations, qwen_scaling
+    measures: list[Callable[..., bool]] = [speed, traffic, memory, plan, *of_qwen]
+    for measure in measures:
         command = commands.add_parser(measure.__name__.replace("_", "-"), help=measure.__doc__)
         command.set_defaults(measure=measure)
         for name, parameter in inspect.signature(measure).parameters.items():

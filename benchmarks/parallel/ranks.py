@@ -47,6 +47,11 @@ def seconds(work: Callable[[], object]) -> list[float]:
     return times.tolist()
 
 
+def verdict(text: str, met: bool) -> bool:
+    print(f"{text}: {'met' if met else 'MISSED'}")
+    return met
+
+
 def bytes_written() -> int:
     """The kernel's count for this process. That is all that gloo sends, headers included."""
     return _proc_field("io", "wchar")
