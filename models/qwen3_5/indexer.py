@@ -25,12 +25,14 @@ def choose_tokens(
     (batch, length), size = hidden.shape[:2], indexer.compress_ratio
     heads = indexer.index_qk_proj(hidden).unflatten(2, (-1, indexer.index_head_dim))
     keys = _block_keys(indexer, heads[:, :, -1], rotation, counts, cache)
+    if keys.shape[1] <= (most := indexer.token_budget // size):
+        return None
     counts = counts.view(batch, -1)
     steps = counts[:, -length - 1 :].diff()
     seen = counts[:, -length:] * (steps > 0)
     # The counts jump where a packed sequence starts.
     first, end = ((seen - 1) * (steps > 1)).cummax(1).values // size, seen // size
-    if (end - first).max() <= (most := indexer.token_budget // size):
+    if (end - first).max() <= most:
         return None
 
     def columns_of(ranks: Tensor) -> Tensor:
