@@ -42,7 +42,8 @@ class Linear:
 
     def named(self, name: str, build: Any = None, *, large: bool = False) -> Case:
         name = f"linear/{self.format}-on-{DTYPE_NAMES[self.dtype]}/{name}"
-        return Case(name, "linear", self.inputs * self.outputs, build or self.build, large)
+        cost = self.tokens * self.inputs * self.outputs // 32
+        return Case(name, "linear", cost, build or self.build, large)
 
     def draw(self, outputs: int) -> tuple[Any, ...]:
         weight, scale = random_weight(self.format, outputs, self.inputs, scales=self.scales)
@@ -139,7 +140,8 @@ def _layer_cases(usual: Linear) -> Iterator[Case]:
         yield replace(usual, tokens=tokens).named(f"{tokens}-tokens")
     for tokens in (2, 200):
         base = replace(usual, tokens=tokens)
-        yield replace(base, inputs=2210, outputs=410).named(f"{tokens}x2210x410")
+        yield replace(base, inputs=2210, outputs=37).named(f"deep-{tokens}")
+        yield replace(base, inputs=66, outputs=810).named(f"wide-{tokens}")
         yield replace(base, inputs=0).named(f"no-inputs-{tokens}")
         yield replace(base, inputs=2, outputs=1).named(f"smallest-{tokens}")
         yield base.named(f"joined-{tokens}", base.joined)

@@ -24,7 +24,8 @@ class Experts:
 
     def named(self, name: str, *, large: bool = False) -> Case:
         name = f"experts/{self.format}-on-{DTYPE_NAMES[self.dtype]}/{name}"
-        return Case(name, "routed_experts", self.hidden * self.width, self.build, large)
+        cost = self.tokens * self.chosen * self.hidden * self.width // 4
+        return Case(name, "routed_experts", cost, self.build, large)
 
     def build(self) -> Trial:
         x, shares = torch.randn(self.tokens, self.hidden), torch.rand(self.tokens, self.chosen)
@@ -70,6 +71,6 @@ def cases() -> Iterator[Case]:
     usual = Experts("bf16", BF16)
     for size in ("tokens", "hidden", "width", "chosen"):
         yield replace(usual, **{size: 0}).named(f"no-{size}")  # type: ignore[arg-type]
-    yield replace(usual, tokens=500, hidden=4100, width=8).named("several-rounds")
+    yield replace(usual, tokens=300, hidden=4100, width=8).named("several-rounds")
     yield replace(usual, tokens=20, hidden=40, width=410).named("wide")
     yield Experts("bf16", BF16, 1024, 2048, 512, 32, 8).named("large/35B", large=True)

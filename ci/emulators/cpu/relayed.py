@@ -60,6 +60,12 @@ class Transfer:
             for name, entries in tables.items():
                 address = self.send_object((ctypes.c_int64 * experts)(*entries))
                 setattr(args, name, ctypes.cast(address, type(getattr(args, name))))
+        if table := getattr(args, "addresses", None):
+            names = "gate", "up", "down", "gate_scale", "up_scale", "down_scale"
+            extents = [extent(getattr(args, name)) for name in names] * args.gate.shape[0]
+            moved = [self.send(table[n], size) for n, size in enumerate(extents)]
+            address = self.send_object((ctypes.c_int64 * len(moved))(*moved))
+            args.addresses = ctypes.cast(address, type(table))
         return self.send_object(args)
 
     def receive(self) -> None:
