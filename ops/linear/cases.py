@@ -142,6 +142,7 @@ def _layer_cases(usual: Linear) -> Iterator[Case]:
         base = replace(usual, tokens=tokens)
         yield replace(base, inputs=2210, outputs=37).named(f"deep-{tokens}")
         yield replace(base, inputs=66, outputs=810).named(f"wide-{tokens}")
+        yield replace(base, inputs=256, layout="unaligned").named(f"whole-steps-{tokens}")
         yield replace(base, inputs=0).named(f"no-inputs-{tokens}")
         yield replace(base, inputs=2, outputs=1).named(f"smallest-{tokens}")
         yield base.named(f"joined-{tokens}", base.joined)

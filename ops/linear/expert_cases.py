@@ -72,5 +72,5 @@ def cases() -> Iterator[Case]:
     for size in ("tokens", "hidden", "width", "chosen"):
         yield replace(usual, **{size: 0}).named(f"no-{size}")  # type: ignore[arg-type]
     yield replace(usual, tokens=300, hidden=4100, width=8).named("several-rounds")
-    yield replace(usual, tokens=20, hidden=40, width=410).named("wide")
+    yield replace(usual, tokens=20, hidden=64, width=416).named("wide")
     yield Experts("bf16", BF16, 1024, 2048, 512, 32, 8).named("large/35B", large=True)

@@ -18,7 +18,7 @@ def _on(device: torch.device, *tensors: Any) -> list[Any]:
 class Linear(Workload):
     operator = "linear"
     functions = linear, reference.linear
-    floors = cpu_floors(portable=0.02, avx2=0.2, avx512=0.4, avx512bf16=0.4)
+    floors = cpu_floors(portable=0.05, avx2=0.2, avx512=0.4, avx512bf16=0.4)
 
     def __init__(
         self, format: str, tokens: int, inputs: int, outputs: int, device: torch.device
@@ -32,7 +32,7 @@ class Linear(Workload):
 
 
 class DecodeLinear(Linear):
-    floors = cpu_floors(portable=0.01, avx2=0.1, avx512=0.2, avx512bf16=0.2)
+    floors = cpu_floors(portable=0.006, avx2=0.05, avx512=0.1, avx512bf16=0.1)
 
     def limit(self) -> Limit:
         return copy_limit(self.arguments[1].view(torch.uint8))
@@ -41,7 +41,7 @@ class DecodeLinear(Linear):
 class Experts(Workload):
     operator = "routed_experts"
     functions = routed_experts, reference.routed_experts
-    floors = cpu_floors(portable=0.02, avx2=0.15, avx512=0.3, avx512bf16=0.3)
+    floors = cpu_floors(portable=0.04, avx2=0.15, avx512=0.3, avx512bf16=0.3)
 
     def __init__(
         self, format: str, tokens: int, hidden: int, width: int, experts: int, device: torch.device

@@ -320,8 +320,15 @@ void tiles(float* sums, const Staged& x, const Matrix& m, Range outputs, Spans l
   }
 }
 
+template <class Format>
+constexpr int64_t word_dtype() {
+  if (kOffsetOf<typename Format::Words> >= 0 || Format::kEvenOdd) return PK_ABSENT;
+  return Format::Words::kValues == 2 ? PK_BFLOAT16 : PK_FLOAT32;
+}
+
 template <class Format, class Scale = float>
 constexpr Kernels kKernels = {kOffsetOf<typename Format::Words> >= 0,
+                              word_dtype<Format>(),
                               Format::kStep,
                               Format::Words::kValues,
                               stage<Format>,

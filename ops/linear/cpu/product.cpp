@@ -27,6 +27,21 @@ PK_INLINE Pair gated(Pair gate, Pair up, F32 limit) {
           up.second * silu_of_scaled<sizeof(T) == 2>(gate.second * kSiluScale)};
 }
 
+// Straight from where they lie. Spare lanes repeat the last token.
+void transpose_tokens(float* to, const Tokens& x, Range tokens, int64_t depth) {
+  const char* from[kLanes];
+  for (int t = 0; t < kLanes; ++t) from[t] = x.at(min(tokens.begin + t, tokens.end - 1)).data;
+  for (int64_t d = 0; d < depth; d += kLanes) {
+    F32 square[kLanes];
+    PK_UNROLL for (int t = 0; t < kLanes; ++t) {
+      __builtin_prefetch(from[t] + d * sizeof(float) + 4 * kCacheLine);
+      square[t] = load(from[t] + d * sizeof(float));
+    }
+    transpose(square);
+    PK_UNROLL for (int r = 0; r < kLanes; ++r) store(to + (d + r) * kLanes, square[r]);
+  }
+}
+
 int64_t bytes_of(const pk_tensor& t, int axis) {
   return t.stride[axis] * (t.dtype == PK_UINT8 ? 1 : element_bytes(t.dtype));
 }
@@ -55,6 +70,10 @@ Product::Product(const Kernels& kernels, int64_t dtype, int64_t most_inputs, boo
 void Product::stage(const Staged& to, int group, const Tokens& x, int64_t inputs) {
   float* const rows = to.is_few ? to.words : rows_;
   const int first = group * kLanes, count = min(kLanes, to.count - first);
+  const bool are_words = dtype_ == kernels_.word_dtype && x.first.stride == 1;
+  if (!to.is_few && are_words && inputs % kernels_.step == 0) {
+    return transpose_tokens(to.group(group), x, {first, first + count}, to.depth());
+  }
   for (int t = 0; t < count; ++t) {
     float* const row = rows + t * to.pitch;
     if (first + t + 1 < to.count && x.first.stride == 1) {

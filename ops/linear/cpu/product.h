@@ -69,8 +69,9 @@ struct Staged {
 // What depends on the weight's format. Sums are int32 for int8, and lack its scales.
 struct Kernels {
   bool is_int8;
-  int step;    // K is padded to a multiple of this
-  int values;  // in a word
+  int64_t word_dtype;  // whose rows are words as they lie, or PK_ABSENT
+  int step;            // K is padded to a multiple of this
+  int values;          // in a word
   // Writes a row of words, and returns its scale. `spare` has room for the row in fp32.
   float (*stage)(float* words, Row x, int64_t inputs, float* spare);
   // Into sums[token][kOutputs].

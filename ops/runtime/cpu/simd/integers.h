@@ -35,8 +35,8 @@ PK_INLINE I16 load_bytes(const void* from) {
 #endif
 }
 
-// For chips without a dot product of bytes. It takes as many multiplications as pmaddubsw would,
-// and cannot saturate.
+// Bytes in 16 bits each, for chips without a dot product of bytes. It takes as many
+// multiplications as pmaddubsw would, and cannot saturate.
 struct Int16Words {
   using Code = int16_t;
   static constexpr int kValues = 2, kOffset = 0;
@@ -47,6 +47,10 @@ struct Int16Words {
     F32 products;
     asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(c), "=v"(products) : "v"(a), "v"(b));
     return c;
+#elif defined(__SSE2__) && PK_LANES == 4
+    return F32(I32(c) + __builtin_ia32_pmaddwd128(I16(a), I16(b)));
+#elif defined(PK_ISA_neon)
+    return F32(vpadalq_s16(int32x4_t(c), int16x8_t(I16(a) * I16(b))));
 #else
     const auto low = [](F32 word) PK_INLINE_LAMBDA { return I32(U32(word) << 16) >> 16; };
     return F32(I32(c) + low(a) * low(b) + (I32(a) >> 16) * (I32(b) >> 16));
