@@ -103,5 +103,5 @@ def test_what_is_not_declared_is_refused_before_any_launch():
         before = npu.launches
         result = judge(case, case.prepare(), Target.emulated("model", npu))
         assert (result.status, npu.launches) == ("refused", before)
-        reasons = "expected (bfloat16 or|128|at most)|no (FP8|ascend kernel|read_indices)"
+        reasons = "expected (bfloat16 or|128|at most|silu)|no (FP8|ascend kernel|read_indices)"
         assert re.search(reasons, result.detail)

@@ -51,7 +51,7 @@ def test_what_is_not_declared_is_refused_before_any_launch(gpu):
         result = judge(case, case.prepare(), target_of(gpu))
         assert (result.status, gpu.launches) == ("refused", [])
         assert re.search(
-            "expected bfloat16 or|multiples of 8|no cuda kernel|no read_", result.detail
+            "expected (bfloat16 or|silu)|multiples of 8|no cuda kernel|no read_", result.detail
         )
 
 
