@@ -15,6 +15,7 @@ import transformers
 
 import prefillkit
 from prefillkit import cli
+from prefillkit._run import _command
 from prefillkit._run.loading import patch_on_loading
 from tests.models import tiny
 from tests.models.generate_options import tokenizer
@@ -82,6 +83,15 @@ def test_a_bad_command_line_is_refused_in_one_line(arguments, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["run", *arguments])
     assert re.fullmatch("prefillkit: error: .*script.*\n", capsys.readouterr().err)
+
+
+def test_a_command_may_be_given_by_its_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train.sh", "train.py"):
+        (tmp_path / name).touch(0o755)
+    assert _command("./train.sh", "a") == ["./train.sh", "a"]
+    assert _command(sys.executable, "train.py") == [sys.executable, "train.py"]
+    assert _command("./train.py")[0] == sys.executable
 
 
 def test_each_model_gets_one_line_and_the_others_are_left(folder, monkeypatch, capsys):

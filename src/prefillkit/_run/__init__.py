@@ -30,7 +30,8 @@ def _command(first: str = "", *arguments: str) -> list[str]:
         return _python(first, *arguments)
     if not first or first.startswith("-"):
         raise ValueError("run expects a script, a command, or -m and a module")
-    if Path(first).is_file() or Path(first, "__main__.py").is_file():
+    is_executable = os.sep in first and not first.endswith(".py") and shutil.which(first)
+    if (Path(first).is_file() and not is_executable) or Path(first, "__main__.py").is_file():
         return _python(first, *arguments)
     if found := shutil.which(first, path=Path(sys.executable).parent) or shutil.which(first):
         return [found, *arguments]
