@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...ops.runtime.torch_private import tree_map_only, version_of, without_subclasses
+from ..patching.derivatives import is_plain_tensor
 
 #: These need no values.
 _DESCRIBING = {"device", "dim", "dtype", "element_size", "grad", "is_cpu", "is_cuda", "is_meta"}
@@ -58,7 +59,14 @@ class FloatView(Tensor):
         result = func(*args, **kwargs)
         if any(version_of(values) != version for values, version in made):
             _refuse()
-        return result
+
+        def guarded(part: Tensor) -> Tensor:
+            """A write to a slice of the values would be lost too."""
+            memory = is_plain_tensor(part) and part.untyped_storage()
+            is_view = any(memory is values.untyped_storage() for values, _ in made)
+            return cls.of(part, None, lambda: part) if is_view else part
+
+        return tree_map_only(Tensor, guarded, result)
 
 
 def _refuse() -> NoReturn:

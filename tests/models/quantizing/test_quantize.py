@@ -235,6 +235,8 @@ def test_a_layers_gradients_are_those_of_its_rounded_weight_and_other_derivative
     [
         lambda linear: linear.weight.data.add_(1),
         lambda linear: linear.weight.__setitem__(0, 1),
+        lambda linear: linear.weight.data[:2].zero_(),
+        lambda linear: linear.weight.T.chunk(2)[1].__setitem__(0, 1),
         lambda linear: nn.init.zeros_(linear.weight),
         lambda linear: setattr(linear.weight, "data", torch.ones(5, 70)),
         lambda linear: setattr(linear, "weight", torch.ones(5, 70)),
