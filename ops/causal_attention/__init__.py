@@ -50,7 +50,7 @@ def causal_attention(
         prefix_v: their values.
         page_table: [N, M] each sequence's pages. k and v are then [pages, page size, Hkv, D], and
             `cu_seqlens_k` gives only the lengths.
-        int8: allows both products in 8 bits where that is faster, at an error of about 1.5%.
+        int8: allows both products in 8 bits where that is faster, at an error of 1.5% or more.
 
     Returns:
         [B, T, H, D] in q's dtype.
