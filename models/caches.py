@@ -24,6 +24,9 @@ CACHE_KEYWORD = (
     if any(f.name == "cache" for f in fields(BaseModelOutputWithPast))
     else "past_key_values"
 )
+#: A `PrefixCache` gives its caches this attribute: how far new tokens' positions are from their
+#: columns. transformers keeps that on a multimodal model, for whichever prompt came last.
+OWN_OFFSET = "prefillkit_rope_deltas"
 _PLAIN_UPDATES = tuple(
     layer.update
     for layer in (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer)

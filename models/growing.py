@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from ..ops.runtime.pytorch import gradients
 from ..ops.runtime.torch_private import in_forward_mode, in_torch_func, is_tracing
 
 #: A shorter cache is copied as quickly.
@@ -49,16 +50,10 @@ def reserving(cache: Any, columns: int) -> Iterator[None]:
             room.reserved = 0
 
 
-def extend(
-    cache: Any, index: int, keys: Tensor, values: Tensor, *, is_saved: bool
-) -> tuple[Tensor, Tensor]:
-    """`cache.update`. A long dynamic cache gets room to grow in, and is not copied each time.
-
-    Args:
-        is_saved: whether autograd keeps the result, which a later write to its memory would spoil.
-    """
+def extend(cache: Any, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """`cache.update`. A long dynamic cache gets room to grow in, and is not copied each time."""
     layer, new = cache.layers[index], (keys, values)
-    if is_saved or torch.compiler.is_compiling() or not _can_grow(cache, layer, new):
+    if torch.compiler.is_compiling() or not _can_grow(cache, layer, new):
         return cache.update(keys, values, index)  # type: ignore[no-any-return]
     past, room = layer.get_seq_length(), _rooms.get(layer) or _Room()
     end = past + keys.shape[2]
@@ -67,12 +62,14 @@ def extend(
     if not layer.is_initialized:
         layer.lazy_initialization(keys, values)
     held: tuple[Tensor, ...] = layer.keys, layer.values
-    is_ours = room.columns >= end and all(map(is_, held, (view() for view in room.views)))
+    columns, memory = room.columns, held
+    is_ours = columns >= end and all(map(is_, held, (view() for view in room.views)))
     if not is_ours or (held[0].is_inference() and not torch.is_inference_mode_enabled()):
-        room.columns = room.reserved if room.reserved >= end else end + end // 8
-        held = tuple(map(partial(_moved, past, room.columns), held, new))
-    layer.keys, layer.values = grown = tuple(map(partial(_appended, past), held, new))
-    room.views, _rooms[layer] = tuple(map(weakref.ref, grown)), room
+        columns = room.reserved if room.reserved >= end else end + end // 8
+        memory = tuple(map(partial(_moved, past, columns), held, new))
+    append: Any = _Appended.apply if gradients.wanted(*held, *new) else _appended
+    layer.keys, layer.values = grown = tuple(map(partial(append, past), held, new, memory))
+    room.columns, room.views, _rooms[layer] = columns, tuple(map(weakref.ref, grown)), room
     return layer.keys, layer.values
 
 
@@ -85,7 +82,6 @@ def _can_grow(cache: Any, layer: Any, new: tuple[Tensor, Tensor]) -> bool:
     return all(
         type(old) is type(part) is Tensor
         and old.is_cpu
-        and not old.requires_grad
         and (old.dtype, old.shape[:2], old.shape[3]) == (part.dtype, part.shape[:2], part.shape[3])
         for old, part in zip(held, new, strict=True)
     )
@@ -94,13 +90,28 @@ def _can_grow(cache: Any, layer: Any, new: tuple[Tensor, Tensor]) -> bool:
 def _moved(past: int, columns: int, old: Tensor, new: Tensor) -> Tensor:
     memory = new.new_empty(*new.shape[:2], columns, new.shape[3])
     if past:
-        memory[:, :, :past] = old
+        memory[:, :, :past] = old.detach()
     # A pickle of the cache holds all of this memory.
     memory[:, :, past + new.shape[2] :] = 0
     return memory
 
 
-def _appended(past: int, held: Tensor, new: Tensor) -> Tensor:
-    grown = held.as_strided((*new.shape[:2], past + new.shape[2], new.shape[3]), held.stride())
+def _appended(past: int, old: Tensor, new: Tensor, memory: Tensor) -> Tensor:
+    """`cat([old, new])`, where `memory` begins with `old`. Autograd may have saved that, and its
+    values stay, so the write goes through `data` and is not counted."""
+    grown = memory.data.as_strided(
+        (*new.shape[:2], past + new.shape[2], new.shape[3]), memory.stride()
+    )
     grown[:, :, past:] = new
-    return grown
+    return grown.data
+
+
+class _Appended(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, past: int, *tensors: Tensor) -> Tensor:
+        ctx.past = past
+        return _appended(past, *tensors)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, grad[:, :, : ctx.past] if ctx.past else None, grad[:, :, ctx.past :], None

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
 
 from ...ops.runtime.torch_private import is_compiled_in_place
+from ..caches import OWN_OFFSET
 from .arguments import KEPT_ROWS
 from .call import Call, by_name, cache_in, positional_names, tokens_in
 from .classes import class_name
@@ -30,6 +31,7 @@ class OuterModel(StandIn):
         *StandIn.methods,
         ("create_masks_for_generate", "masks_for_generate"),
         ("_prepare_position_ids_for_generation", "positions_for_generate"),
+        ("_get_candidate_generator", "candidates_for_generate"),
     )
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -38,8 +40,9 @@ class OuterModel(StandIn):
             kwargs[KEPT_ROWS] = kwargs["logits_to_keep"]
         refusal = _refusal(self.layer, decoder)
         # It makes positions for images, and for embeddings from those of an earlier call.
-        makes_positions = hasattr(self.layer, "get_rope_index") and any(
-            kwargs.get(name) is not None for name in (*GRIDS, "inputs_embeds")
+        makes_positions = hasattr(self.layer, "get_rope_index") and (
+            any(kwargs.get(name) is not None for name in (*GRIDS, "inputs_embeds"))
+            or (kwargs.get("position_ids") is None and hasattr(cache_in(kwargs), OWN_OFFSET))
         )
         if not (refusal or makes_positions or Call(decoder, kwargs).option("output_router_logits")):
             return self.stock(*args, **kwargs)
@@ -71,7 +74,24 @@ class OuterModel(StandIn):
 
     def positions_for_generate(self, inputs: Tensor, keywords: dict[str, Any]) -> Any:
         refuse_right_padding(keywords)
+        if hasattr(self.layer.base_model, "get_rope_index") and hasattr(
+            cache_in(keywords), OWN_OFFSET
+        ):
+            kinds, past = keywords.get("mm_token_type_ids"), cache_in(keywords).get_seq_length()
+            has_images = kinds is not None and bool(kinds[:, past:].any())
+            if (offset := _own_offset(cache_in(keywords), has_images)) is not None:
+                plain: Any = GenerationMixin._prepare_position_ids_for_generation
+                return plain(self.layer, inputs, keywords)[None] + offset
         return type(self.layer)._prepare_position_ids_for_generation(self.layer, inputs, keywords)
+
+    def candidates_for_generate(self, *args: Any, **kwargs: Any) -> Any:
+        cache = cache_in(kwargs.get("model_kwargs", {}))
+        if hasattr(cache, OWN_OFFSET) and cache.get_seq_length():
+            raise ValueError(
+                "assisted decoding and prompt lookup run the whole prompt again on top of a "
+                "PrefixCache's cache; expected one or the other"
+            )
+        return type(self.layer)._get_candidate_generator(self.layer, *args, **kwargs)
 
 
 def install_around(model: nn.Module, is_decoder: Callable[[nn.Module], bool]) -> None:
@@ -126,10 +146,21 @@ def _refusal(model: nn.Module, decoder: nn.Module) -> str | None:
     return None
 
 
+def _own_offset(cache: Any, has_new_images: bool) -> Tensor | None:
+    """With more images, or once the cache is reset, the model keeps the offset again."""
+    if hasattr(cache, OWN_OFFSET) and (has_new_images or not cache.get_seq_length()):
+        delattr(cache, OWN_OFFSET)
+    return getattr(cache, OWN_OFFSET, None)
+
+
 def _positions(model: Any, call: Call, layout: Layout) -> Tensor | None:
     """A collator counts an image's tokens as it counts text."""
     positions: Tensor | None = call.positions
     has_images = any(call.given.get(name) is not None for name in GRIDS)
+    if (offset := _own_offset(call.cache, has_images)) is not None and positions is None:
+        length = call.tokens.shape[1]
+        columns = torch.arange(call.past, call.past + length, device=offset.device)[None]
+        return (columns if layout.valid is None else layout.positions()[:, -length:]) + offset
     if not has_images or (positions is not None and positions.ndim == 3):
         return layout.positions() if positions is None and layout.starts is not None else positions
     if layout.starts is not None:

@@ -22,18 +22,24 @@ def fingerprint(model: Any) -> object:
     return (
         [torch.is_autocast_enabled(each) and torch.get_autocast_dtype(each) for each in devices],
         repr(model.config.to_dict()),
+        _hook_keys(None),
         list(map(_settings, model.modules())),
         list(map(_identity, tensors)),
         [bytes(torch.cat(same).tolist()) for same in _samples(tensors)],
     )
 
 
-def _settings(module: nn.Module) -> object:
+def _hook_keys(module: nn.Module | None) -> list[int]:
     named = chain(hooks(module, "forward").items(), hooks(module, "forward_pre").items())
-    keys = [key for key, hook in named if getattr(hook, "__module__", "") != IDLE_HOOKS]
+    return [key for key, hook in named if getattr(hook, "__module__", "") != IDLE_HOOKS]
+
+
+def _settings(module: nn.Module) -> object:
+    public = (value for name, value in vars(module).items() if not name.startswith("_"))
+    plain = [value for value in public if isinstance(value, int | float | str)]
     names = _ADAPTER_SETTINGS if "_disable_adapters" in vars(module) else ()
     adapters = [repr(getattr(module, name, None)) for name in names]
-    return type(module), module.training, id(vars(module).get("forward")), keys, adapters
+    return type(module), plain, id(vars(module).get("forward")), _hook_keys(module), adapters
 
 
 def _identity(tensor: Tensor) -> object:

@@ -44,7 +44,7 @@ class Piece:
         for index, layer in enumerate(cache.layers):
             for piece in pieces if holds_every_key(layer) else ():
                 own = piece._cache.layers[index]
-                extend(cache, index, own.keys, own.values, is_saved=False)
+                extend(cache, index, own.keys, own.values)
         for index, streams, name in _streams(cache):
             starts = [piece._rows[index, name].start for piece in pieces]
             ends = [*starts[1:], self._rows[index, name].stop]

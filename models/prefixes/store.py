@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import DynamicCache
 
-from ..caches import CACHE_KEYWORD
+from ..caches import CACHE_KEYWORD, OWN_OFFSET
 from ..growing import reserving
 from ..plain_values import as_count
 from .fingerprint import fingerprint
@@ -93,9 +93,7 @@ class PrefixCache:
                 if is_kept:
                     last = Piece(last, prompt.marks[start:end], cache)
                     is_kept = self._keep(pieces, last)
-        if hasattr(self._inner.base_model, "rope_deltas"):
-            # `generate` goes on from these, whichever prompt left them.
-            self._inner.base_model.rope_deltas = prompt.rope_deltas
+        setattr(cache, OWN_OFFSET, prompt.rope_deltas)
         return cache
 
     def _keep(self, pieces: OrderedDict[Piece, None], new: Piece) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ...ops.runtime.pytorch import gradients
 from ..growing import extend
 from ..linear.matmuls import Fp32Matmuls
 from ..patching.call import by_name, cache_in
@@ -42,7 +41,7 @@ class FusedAttention(Fp32Matmuls):
 
 
 def _attend_to_all(reach: Reach, cache: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return attend(layer, q, *_with_cached(reach, cache, layer, q, k, v), reach)
+    return attend(layer, q, *_with_cached(reach, cache, layer, k, v), reach)
 
 
 def _attend_to_trunk(
@@ -50,7 +49,7 @@ def _attend_to_trunk(
 ) -> Tensor:
     sizes = [reach.trunk, q.shape[1] - reach.trunk]
     (trunk_k, k), (trunk_v, v) = k.split_with_sizes(sizes, 1), v.split_with_sizes(sizes, 1)
-    shared = _with_cached(reach, cache, layer, q, trunk_k, trunk_v)
+    shared = _with_cached(reach, cache, layer, trunk_k, trunk_v)
     return attend_branches(layer, q, k, v, shared, reach)
 
 
@@ -64,7 +63,7 @@ def _attend_to_chosen(
     k: Tensor,
     v: Tensor,
 ) -> Tensor:
-    k, v = _with_cached(reach, cache, layer, q, k, v)
+    k, v = _with_cached(reach, cache, layer, k, v)
     if can_skip(indexer := layer.indexer, class_name(layer).replace("Attention", "QSAIndexer")):
         columns = choose_tokens(indexer, hidden, rotation, reach.counts, cache)
     else:
@@ -78,12 +77,11 @@ def _attend_to_chosen(
 
 
 def _with_cached(
-    reach: Reach, cache: Any, layer: Any, q: Tensor, k: Tensor, v: Tensor
+    reach: Reach, cache: Any, layer: Any, k: Tensor, v: Tensor
 ) -> tuple[Tensor, Tensor]:
     if cache is None:
         return k, v
-    new = k.transpose(1, 2), v.transpose(1, 2)
-    k, v = extend(cache, layer.layer_idx, *new, is_saved=gradients.wanted(q, k, v))
+    k, v = extend(cache, layer.layer_idx, k.transpose(1, 2), v.transpose(1, 2))
     if reach.used is not None:
         k, v = k[:, :, : reach.used], v[:, :, : reach.used]
     return k.transpose(1, 2), v.transpose(1, 2)

@@ -65,6 +65,8 @@ def _block_keys(indexer: Any, k: Tensor, rotation: Rotation, counts: Tensor, cac
     means = members.float().mean(2, keepdim=True).to(k.dtype)
     keys = rotate_heads(means, (cos[:, :, 0], sin[:, :, 0]), indexer.k_layernorm)[:, :, 0]
     if cache is not None:
+        # Under autocast, transformers caches them in the rope's wider dtype.
+        keys = keys.to(groups.dtype)
         keys = cache.update_compressed_states(
             keys, index, counts, k.shape[1], group_size=size, tail=tail, groups=groups
         )

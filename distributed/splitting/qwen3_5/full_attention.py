@@ -32,7 +32,7 @@ class SplitFullAttention:
         # A sliding window has dropped the columns before this one.
         _, first = prefill.cache.get_mask_sizes(segments.length, index)
         new = segments.gather(torch.cat([k, v], 2)).transpose(1, 2).chunk(2, 1)
-        k, v = (each.transpose(1, 2) for each in extend(prefill.cache, index, *new, is_saved=False))
+        k, v = (each.transpose(1, 2) for each in extend(prefill.cache, index, *new))
         parts = []
         for piece, rows in zip(segments.mine, segments.split(q), strict=True):
             end = prefill.past + piece.end

@@ -76,6 +76,28 @@ def test_generate_goes_on_and_changes_nothing_in_the_store():
             cache.layers[1].keys.zero_()
 
 
+def test_beams_go_on_from_it_and_prompt_lookup_is_refused():
+    store, options = PrefixCache(model := patched()), GENERATE | {"num_beams": 2}
+    (cache := store.prefill(TEXT)).reorder_cache(torch.zeros(2, dtype=torch.long))
+    actual = model.generate(TEXT, **{CACHE_KEYWORD: cache}, **options).logits
+    assert_close(actual, stock().generate(TEXT, **options).logits)
+    with pytest.raises(ValueError, match="ssisted"):
+        model.generate(
+            TEXT,
+            **{CACHE_KEYWORD: store.prefill(TEXT)},
+            prompt_lookup_num_tokens=3,
+            max_new_tokens=2,
+        )
+
+
+def test_a_hook_on_every_module_drops_what_it_has():
+    store, counts = PrefixCache(model := patched()), counting(model)
+    store.prefill(TEXT)
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):
+        store.prefill(TEXT)
+    assert sum(counts) == 2 * 39
+
+
 def test_images():
     store, counts = PrefixCache(model := prefillkit.patch(seeing())), counting(model)
     first = with_images(40, 1, (2, 4, 6), (23, 6, 4))
@@ -85,8 +107,11 @@ def test_images():
         counts.clear()
         cache = {CACHE_KEYWORD: store.prefill(**inputs)}
         assert sum(counts) == new
-        actual = model.generate(inputs["input_ids"], **cache, **GENERATE).logits
-        assert_close(actual, seeing().generate(**inputs, **GENERATE).logits)
+        expected, tokens = seeing().generate(**inputs, **GENERATE).logits, inputs["input_ids"]
+        # This leaves its own offset of positions on the model.
+        model(**with_images(25, 2, (2, 8, 8)))
+        assert_close(model.generate(tokens, **cache, **GENERATE).logits, expected)
+        assert_close(logits(model, tokens[:, -1:], store.prefill(**inputs))[:, 0], expected[0])
     with pytest.raises(ValueError, match="ends within an image"):
         store.prefill(**with_images(25, 1, (19, 6, 4)))
     with pytest.raises(ValueError, match="came without mm_token_type_ids"):
@@ -115,6 +140,7 @@ CHANGES = {
     "data": lambda model: model.get_input_embeddings().weight.data.mul_(2),
     "dtype": lambda model: model.bfloat16().float(),
     "a hook": lambda model: model.get_decoder().norm.register_forward_hook(lambda *_: None),
+    "a setting": lambda model: setattr(model.get_decoder().norm, "eps", 0.1),
     "another adapter": lambda model: model.set_adapter("other"),
     "no adapter": lambda model: model.base_model.disable_adapter_layers(),
     "a merged adapter": lambda model: model.merge_adapter(),

@@ -94,6 +94,20 @@ def test_gradients_flow_through_the_chunks():
     )
 
 
+@torch.enable_grad()
+def test_autograd_saves_the_keys_once_and_not_for_each_chunk():
+    keys = []
+
+    def pack(tensor):
+        if tensor.ndim == 4 and tensor.shape[1] > 7 and tensor.shape[2:] == (1, 32):
+            keys.append(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        patched()(TOKENS)
+    assert len(keys) == 12 and len({each.data_ptr() for each in keys}) == 2
+
+
 def test_only_the_cache_grows_with_the_prompt():
     model, keys = patched(), 200 * 32 * 4
     assert largest_allocation(lambda: model(ids(1, 200), logits_to_keep=1)) <= max(

@@ -90,6 +90,13 @@ def test_qwen4s_gradients_and_a_hook_on_its_indexer():
 
 
 @needs_qwen4
+def test_qwen4_goes_on_without_autocast_from_a_cache_made_with_it():
+    with torch.autocast("cpu", torch.bfloat16):
+        cache = getattr((model := patched("Qwen4"))(TOKENS[:, :30]), CACHE_KEYWORD)
+    assert logits(model, TOKENS[:, 30:], cache).isfinite().all()
+
+
+@needs_qwen4
 def test_qwen4_holds_no_score_of_each_query_and_block():
     model = patched("Qwen4", indexer_n_heads=2).train()
     assert largest_allocation(lambda: model(ids(1, 4000))) < 4000 * 1000
