@@ -149,7 +149,8 @@ def test_every_operator_has_cases_a_headline_and_a_tiny_call():
 
 
 CPU_ONLY = {"packed", "collapse", "expand", "rope", "pool", "linear", "topk"}
-CPU_ONLY |= {"delta_backward", "conv_backward", "norm_backward"}
+CPU_ONLY |= {"attention", "experts", "round"}
+CPU_ONLY |= {"attention_backward", "delta_backward", "conv_backward", "norm_backward"}
 
 
 @pytest.mark.parametrize(
