@@ -68,6 +68,13 @@ jobs:
       # Ubuntu otherwise lets only root make a network namespace.
       - if: matrix.session == 'workflows'
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      # In a step of its own, so that nothing installed from it sees the token.
+      - if: matrix.session == 'vllm_newest'
+        run: >-
+          gh release download --repo vllm-project/vllm --pattern '*+cpu-*x86_64.whl'
+          --dir build/vllm-wheel --clobber
+        env:
+          GH_TOKEN: ${{ github.token }}
       - run: xargs ci/nox -s "$SESSION" -- <<< "$ARGUMENTS"
         env:
           SESSION: ${{ matrix.session }}

@@ -61,7 +61,9 @@ def _config(name, sizes):
             return _multimodal(transformers.Qwen3_5MoeConfig, text | _EXPERTS)
         case "Qwen3NextForCausalLM":
             # With K and V apart, a transposed state cannot pass.
-            return transformers.Qwen3NextConfig(**_TEXT | {"linear_value_head_dim": 64}, **_EXPERTS)
+            return transformers.Qwen3NextConfig(
+                **_TEXT | {"linear_value_head_dim": 64} | sizes, **_EXPERTS
+            )
         case "Qwen3ForCausalLM":
             return transformers.Qwen3Config(**_TEXT | {"layer_types": None})
 

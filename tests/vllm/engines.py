@@ -1,7 +1,9 @@
 """Real engines in this process, and a record of the batches that reach the fused layer."""
 
+import gc
 import itertools
 import random
+import time
 from contextlib import contextmanager
 from functools import cache
 from unittest import mock
@@ -29,8 +31,12 @@ _DEFAULTS = {
     # Few blocks, so that a request soon gets one that another has used.
     "kv_cache_memory_bytes": 8 << 20,
 }
+#: vLLM's own kernels refuse smaller heads.
+WIDE = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _ids = map(str, itertools.count())
 
+# vLLM collects many times as an engine starts and stops, which would be most of these tests' time.
+gc.collect = lambda *_: 0
 # This scans every loaded module, and fails on those that an earlier n-gram engine imported.
 current_platform.register_triton_kernel_overrides = cache(
     current_platform.register_triton_kernel_overrides
@@ -63,12 +69,13 @@ class Engine:
     def errors(self, prompts=PROMPTS, tokens=12):
         """Serve requests that arrive a step apart, and compare with transformers."""
         engine, waiting, self.outputs = self.llm.llm_engine, list(prompts), []
-        # Greedy: on the CPU, vLLM verifies drafts at a temperature that it never initialises.
         sampling = SamplingParams(
             temperature=0, max_tokens=tokens, logprobs=WORDS, detokenize=False
         )
         with mock.patch.object(batch, "run", self._noting(batch.run)):
+            deadline = time.monotonic() + 120
             while waiting or engine.has_unfinished_requests():
+                assert time.monotonic() < deadline, "an earlier failure has left the engine stuck"
                 if waiting:
                     engine.add_request(next(_ids), {"prompt_token_ids": waiting.pop(0)}, sampling)
                 self.outputs += [output for output in engine.step() if output.finished]
@@ -81,15 +88,16 @@ class Engine:
         return self.checkpoint.errors(output.prompt_token_ids, answer.token_ids, logprobs)
 
     def _noting(self, run):
-        def note(layer, pools, step, tokens):
+        def note(layer, step, tokens):
             kinds = {
                 "decodes beside prefills": step.num_decodes and step.num_prefills,
                 "drafts beside prefills": step.num_spec_decodes and step.num_prefills,
                 "resumed prefill": step.num_prefills and step.prefill_has_initial_state.any(),
+                "checkpoint": getattr(step, "checkpoint", None) is not None,
                 "accepted drafts": step.num_spec_decodes and step.num_accepted_tokens.max() > 2,
             }
             self.seen |= {kind for kind, is_here in kinds.items() if is_here}
-            return run(layer, pools, step, tokens)
+            return run(layer, step, tokens)
 
         return note
 

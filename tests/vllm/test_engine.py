@@ -1,31 +1,35 @@
-"""The plugin in a real engine. vLLM's CPU layer takes only bf16, so transformers is the oracle."""
+"""Real engines. vLLM's CPU layer takes only bf16, so transformers is the oracle."""
 
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+import vllm
+from safetensors.torch import load_file
+from vllm import SamplingParams
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 from vllm.v1.core.sched.scheduler import Scheduler
 
 import prefillkit
+from _prefillkit_vllm import TESTED_RELEASE
 from prefillkit import ops
-from prefillkit._vllm import fuse, layers, policy
-from prefillkit.models.linear.dense import is_slow
-from tests.vllm.engines import PROMPTS, TOLERANCE, running, words
+from prefillkit._vllm import delta_rule, policy
+from prefillkit.ops.runtime.library.amx import torch_is_faster_in_bf16
+from tests.vllm.engines import PROMPTS, TOLERANCE, WIDE, running, words
 
 DENSE, NEXT = "Qwen3_5ForCausalLM", "Qwen3NextForCausalLM"
-REPLACED = f"prefillkit {prefillkit.__version__} replaced 2 linear-attention layers"
+REPLACED = f"prefillkit {prefillkit.__version__} replaced 2 linear-attention"
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 NGRAM |= {"prompt_lookup_max": 3}
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
-#: vLLM's own kernels refuse smaller heads.
-WIDE = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 
 
 def assert_fused(engine):
     assert len(engine.log) == 1 and engine.log[0].startswith(REPLACED), engine.log
+    assert "left" not in engine.log[0]
 
 
 def operators_called(engine):
@@ -52,7 +56,7 @@ class TestBatching:
     def test_one_line_is_logged_and_the_operators_run(self, engine):
         assert_fused(engine)
         called = " ".join(operators_called(engine))
-        for part in ("conv1d", "chunk", "update", "gated_norm"):
+        for part in ("conv1d", "chunk", "update", "causal_attention"):
             assert part in called
 
     def test_continuous_batching_and_chunked_prefill(self, engine):
@@ -62,6 +66,10 @@ class TestBatching:
     @pytest.mark.parametrize("operator", ["causal_conv1d_qkv", "chunk_gated_delta_rule"])
     def test_a_forgotten_state_is_noticed(self, engine, operator):
         with with_arguments(operator, has_initial_state=False):
+            assert engine.errors([words(150)]).max() > 100 * TOLERANCE
+
+    def test_forgotten_keys_are_noticed(self, engine):
+        with with_arguments("causal_attention", window=64):
             assert engine.errors([words(150)]).max() > 100 * TOLERANCE
 
 
@@ -79,8 +87,20 @@ class TestSpeculation:
     def test_a_prompt_of_one_token_does_not_inherit_a_state(self, engine):
         prompts = [words(9), *([word % 6] for word in range(16))]
         assert engine.errors(prompts).max() < TOLERANCE
-        with mock.patch.object(layers._Builder, "_clear_new_slots"):
+        with mock.patch.object(delta_rule, "_clear_new_slots"):
             assert not engine.errors(prompts).max() < 100 * TOLERANCE
+
+    def test_drafts_are_verified_at_the_requests_temperature(self, engine):
+        """With one word to choose from, sampling is greedy."""
+
+        def answer(**sampling):
+            options = SamplingParams(max_tokens=40, detokenize=False, **sampling)
+            (output,) = engine.llm.generate({"prompt_token_ids": words(40)}, options)
+            return output.outputs[0].token_ids
+
+        greedy = answer(temperature=0)
+        assert answer(temperature=1.5, top_k=1) == answer(temperature=1.5, top_p=0.01) == greedy
+        assert answer(temperature=2, seed=0) != greedy
 
     def test_ignoring_what_was_accepted_is_noticed(self, engine):
         with with_arguments("gated_delta_rule_update", num_accepted_tokens=None):
@@ -95,7 +115,7 @@ def assert_survives_preemption(engine):
     assert spy.called
 
 
-# Not with speculation: for the two together vLLM calls a Triton kernel that the CPU lacks.
+# Not with speculation: for the two together vLLM 0.32 calls a Triton kernel that the CPU lacks.
 def test_prefix_caching_and_preemption(checkpoint):
     options = {"enable_prefix_caching": True, "num_gpu_blocks_override": 22}
     with running(checkpoint(DENSE), **options) as engine:
@@ -134,13 +154,13 @@ def test_the_other_layout_of_the_convolutions_pool(checkpoint, monkeypatch, requ
         assert engine.errors().max() < TOLERANCE
 
 
-def test_the_cuda_layer_on_cpu_tensors(checkpoint, monkeypatch):
+@pytest.mark.skipif(not vllm.__version__.startswith(TESTED_RELEASE), reason="off on CUDA there")
+def test_the_cuda_layer_on_cpu_tensors(checkpoint):
     """vLLM's `forward_cuda` is plain torch around the one step that this layer replaces."""
-    monkeypatch.setattr(fuse, "CpuLayer", layers.CudaLayer)
     with running(checkpoint(NEXT)) as engine:
-        for layer in engine.model.modules():
-            if isinstance(layer, layers.CudaLayer):
-                layer._forward_method = layer.forward_cuda
+        for layer in delta_rule.find(engine.model, None):
+            layer._forward_core = partial(delta_rule._run, layer)
+            layer._forward_method = layer.forward_cuda
         assert engine.errors().max() < TOLERANCE
         assert engine.seen == {"decodes beside prefills", "resumed prefill"}
 
@@ -161,9 +181,49 @@ class TestBesideStock:
             assert_fused(engine)
             # The engines soon choose different tokens, which alone moves the error a little.
             assert rms(engine.errors(tokens=40)) < 1.1 * stock
-            gains = is_slow(torch.ones(1, dtype=getattr(torch, dtype)))
-            assert engine.log[0].endswith(f" {15 if gains else 0} Linear layers")
-            assert ("vllm::prefillkit_linear" in operators_called(engine)) == gains
+            gains = dtype == "float16" or not torch_is_faster_in_bf16()
+            assert engine.log[0].endswith("1 attention, 15 Linear layers") == gains
+            assert ("prefillkit::_linear" in operators_called(engine)) == gains
+
+    def test_prefix_cache_hits_in_bf16(self, checkpoint, stock):
+        """Only in bf16 does a prefill owe the cache a state from its middle, from 0.36 on."""
+        options = {"enable_prefix_caching": True, "max_num_batched_tokens": 1024}
+        options |= {"max_model_len": 1024, "kv_cache_memory_bytes": 64 << 20}
+        model = checkpoint(DENSE, **WIDE, max_position_embeddings=1024)
+        with running(model, dtype="bfloat16", **options) as engine:
+            assert_fused(engine)
+            block = engine.llm.llm_engine.vllm_config.cache_config.block_size
+
+            def errors_after_hits(seed):
+                shared = words(2 * block, seed)
+                engine.errors([shared + words(70)], tokens=1)
+                errors = engine.errors([shared + words(n) for n in (1, 2, 9, 40)])
+                assert all(output.num_cached_tokens >= block for output in engine.outputs)
+                return rms(errors)
+
+            assert errors_after_hits(1) < 1.5 * stock
+            (layer, _) = delta_rule.find(engine.model, None)
+            if getattr(layer, "get_cache_checkpoint_alignment", lambda: None)():
+                assert "checkpoint" in engine.seen
+                forgetting = {"snapshot_offsets": None, "snapshot_indices": None}
+                with with_arguments("chunk_gated_delta_rule", **forgetting):
+                    assert not errors_after_hits(2) < 3 * stock
+
+    def test_weights_load_into_a_running_engine(self, checkpoint, stock):
+        model = checkpoint(DENSE, **WIDE)
+        weights = load_file(f"{model.folder}/model.safetensors")
+        halved = [(name, weight / 2) for name, weight in weights.items()]
+        with running(model, dtype="bfloat16") as engine:
+            reload = partial(engine.llm.collective_rpc, "reload_weights")
+            loads = [lambda pairs: reload(kwargs={"weights_iterator": pairs})]
+            if not torch_is_faster_in_bf16():
+                # vLLM's own Linear layers have dropped their weights by now.
+                loads += [engine.model.load_weights, *loads]
+            for load in loads:
+                load(halved)
+                assert rms(engine.errors(PROMPTS[:2])) > 10 * stock
+                load(list(weights.items()))
+                assert rms(engine.errors(PROMPTS[:2])) < 1.5 * stock
 
     def test_compiled(self, checkpoint, stock, monkeypatch):
         monkeypatch.delenv("TORCH_COMPILE_DISABLE")
@@ -186,18 +246,18 @@ class OtherPlugin(QwenGatedDeltaNetAttention):
 
 
 @pytest.mark.parametrize(
-    ("name", "trouble", "reason"),
+    ("name", "trouble", "line"),
     [
-        ("Qwen3ForCausalLM", nullcontext(), "it was not tested with Qwen3ForCausalLM"),
+        ("Qwen3ForCausalLM", nullcontext(), "nothing, because it was not tested with Qwen3For"),
         (
             DENSE,
             mock.patch.object(ops, "gated_delta_rule_update", side_effect=ValueError("too wide")),
-            "its kernels refuse this model: too wide",
+            "left the delta rule part to vLLM, because of ValueError('too wide')",
         ),
         (
             DENSE,
-            mock.patch.object(fuse, "faster_methods", side_effect=OSError("no library")),
-            "of OSError('no library')",
+            mock.patch.object(policy, "obstacle", side_effect=OSError("no library")),
+            "changes nothing, because of OSError('no library')",
         ),
         (
             DENSE,
@@ -205,12 +265,12 @@ class OtherPlugin(QwenGatedDeltaNetAttention):
                 "vllm.model_executor.custom_op.op_registry_oot",
                 QwenGatedDeltaNetAttention=OtherPlugin,
             ),
-            f"{__name__} has replaced the linear attention or its norm",
+            f"{__name__} has replaced the layer",
         ),
     ],
     ids=["model", "kernels", "installation", "plugin"],
 )
-def test_an_engine_that_it_cannot_take_still_serves(checkpoint, name, trouble, reason):
+def test_an_engine_that_it_cannot_take_still_serves(checkpoint, name, trouble, line):
     with trouble, running(checkpoint(name, **WIDE), dtype="bfloat16") as engine:
-        assert engine.log == [f"prefillkit changes nothing, because {reason}"]
-        assert not operators_called(engine)
+        assert len(engine.log) == 1 and line in engine.log[0]
+        assert not [each for each in operators_called(engine) if "conv1d" in each]

@@ -1,4 +1,4 @@
-"""The plugin in processes that vLLM starts, where only the entry point can have loaded it."""
+"""The integration in processes that vLLM starts, where only the entry point can have loaded it."""
 
 import os
 import signal
@@ -15,11 +15,14 @@ import pytest
 
 from prefillkit import cli
 from tests.vllm.checkpoints import WORDS
-from tests.vllm.engines import PROMPTS, TOLERANCE, running
+from tests.vllm.engines import PROMPTS, TOLERANCE, WIDE, running
 
+ENTRY_MODULES = [f"_prefillkit_vllm{name}" for name in ("", ".after_import", ".quantization")]
 LOAD_PLUGINS = """
 import sys
 from vllm.plugins import load_general_plugins
+
+import vllm.model_executor.layers.quantization
 
 before = set(sys.modules)
 load_general_plugins()
@@ -59,7 +62,7 @@ def serving(folder, log, *arguments):
 
 
 def test_vllm_serve_with_tp_2(checkpoint, tmp_path):
-    model, log = checkpoint("Qwen3_5ForConditionalGeneration"), tmp_path / "log"
+    model, log = checkpoint("Qwen3_5ForConditionalGeneration", **WIDE), tmp_path / "log"
     arguments = ("--tensor-parallel-size=2", "--enforce-eager", "--dtype=float32")
     arguments += ("--max-model-len=256", "--kv-cache-memory-bytes=16M")
 
@@ -81,18 +84,18 @@ def test_vllm_serve_with_tp_2(checkpoint, tmp_path):
     with serving(model.folder, log, *arguments) as client, ThreadPoolExecutor(4) as pool:
         assert all(each.max() < TOLERANCE for each in pool.map(errors, PROMPTS))
     # A line from each rank.
-    assert log.read_text().count("replaced 2 linear-attention layers") == 2
+    assert log.read_text().count("replaced 2 linear-attention, 1 attention") == 2
 
 
 def test_qwen3_next_with_tp_2(checkpoint, capfd):
-    with running(checkpoint("Qwen3NextForCausalLM"), tensor_parallel_size=2) as engine:
+    with running(checkpoint("Qwen3NextForCausalLM", **WIDE), tensor_parallel_size=2) as engine:
         assert engine.errors().max() < TOLERANCE
-    assert "".join(capfd.readouterr()).count("replaced 2 linear-attention layers") == 2
+    assert "".join(capfd.readouterr()).count("replaced 2 linear-attention, 1 attention") == 2
 
 
 @pytest.mark.parametrize(
     ("env", "modules"),
-    [({}, ["_prefillkit_vllm", "_prefillkit_vllm.after_import"]), ({"VLLM_PLUGINS": ""}, [])],
+    [({}, ENTRY_MODULES), ({"VLLM_PLUGINS": ""}, [])],
     ids=["on", "off"],
 )
 def test_start_up_loads_only_the_entry_point(env, modules):
@@ -103,4 +106,4 @@ def test_start_up_loads_only_the_entry_point(env, modules):
 
 def test_doctor(capsys):
     assert cli.main(["doctor"]) == 0
-    assert "the plugin is on for Qwen3.5" in capsys.readouterr().out
+    assert "the integration is on for Qwen3.5" in capsys.readouterr().out

@@ -1,1 +1,1 @@
-"""The vLLM plugin. Private: vLLM reaches it through the entry point in `_prefillkit_vllm`."""
+"""The vLLM integration. Private: vLLM reaches it through the entry point in `_prefillkit_vllm`."""

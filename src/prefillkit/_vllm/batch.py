@@ -21,63 +21,65 @@ class Tokens(NamedTuple):
     b: Tensor
 
 
-#: From a layer, its two pools, its `GDNAttentionMetadata` and some tokens to their [T, Hv, V].
-_Kind = Callable[[Any, Any, Any, Tokens], Tensor]
+#: From a layer, its `GDNAttentionMetadata` and some tokens to their [T, Hv, V].
+_Kind = Callable[[Any, Any, Tokens], Tensor]
 
 
-def run(layer: Any, pools: Any, batch: Any, tokens: Tokens) -> Tensor:
+def run(layer: Any, batch: Any, tokens: Tokens) -> Tensor:
     """The delta rule's output, [T, Hv, V]. Rows of padding are zero."""
     first: _Kind = _verify if batch.num_spec_decodes else _decode
     if not batch.num_prefills:
-        return first(layer, pools, batch, tokens)
+        return first(layer, batch, tokens)
     if batch.num_spec_decodes:
         first_rows, prefill_rows = batch.spec_token_indx, batch.non_spec_token_indx
     elif batch.num_decodes:
         first_rows = slice(batch.num_decode_tokens)
         prefill_rows = slice(batch.num_decode_tokens, None)
     else:
-        return _prefill(layer, pools, batch, tokens)
+        return _prefill(layer, batch, tokens)
     heads = tokens.mixed.new_zeros(*tokens.a.shape, layer.head_v_dim)
     for kind, rows in ((first, first_rows), (_prefill, prefill_rows)):
-        heads[rows] = kind(layer, pools, batch, Tokens(*(t[rows] for t in tokens)))
+        heads[rows] = kind(layer, batch, Tokens(*(t[rows] for t in tokens)))
     return heads
 
 
-def _decode(layer: Any, pools: Any, batch: Any, tokens: Tokens) -> Tensor:
+def _decode(layer: Any, batch: Any, tokens: Tokens) -> Tensor:
     slots = batch.non_spec_state_indices_tensor[: batch.num_decodes]
     bounds = batch.non_spec_query_start_loc[: batch.num_decodes + 1]
-    inputs = _convolve(layer, pools, tokens, bounds, slots, has_initial_state=True)
-    return ops.gated_delta_rule_update(*inputs, **_rule_options(layer, pools, bounds, slots))[0]
+    inputs = _convolve(layer, tokens, bounds, slots, has_initial_state=True)
+    return ops.gated_delta_rule_update(*inputs, **_rule_options(layer, bounds, slots))[0]
 
 
-def _prefill(layer: Any, pools: Any, batch: Any, tokens: Tokens) -> Tensor:
+def _prefill(layer: Any, batch: Any, tokens: Tokens) -> Tensor:
     slots, bounds = batch.prefill_state_indices, batch.prefill_query_start_loc
-    resumes = batch.prefill_has_initial_state
-    inputs = _convolve(layer, pools, tokens, bounds, slots, has_initial_state=resumes)
-    options = _rule_options(layer, pools, bounds, slots)
-    return ops.chunk_gated_delta_rule(*inputs, has_initial_state=resumes, **options)[0][0]
+    both = {"has_initial_state": batch.prefill_has_initial_state}
+    # From 0.36, the prefix cache counts on a state from the middle of a prefill.
+    if (checkpoint := getattr(batch, "checkpoint", None)) is not None:
+        rows = slice(batch.num_decodes, batch.num_decodes + len(slots))
+        both["snapshot_offsets"] = checkpoint.checkpoint_offsets[rows]
+        both["snapshot_indices"] = checkpoint.state_indices[rows]
+    inputs = _convolve(layer, tokens, bounds, slots, **both)
+    return ops.chunk_gated_delta_rule(*inputs, **both, **_rule_options(layer, bounds, slots))[0][0]
 
 
-def _verify(layer: Any, pools: Any, batch: Any, tokens: Tokens) -> Tensor:
+def _verify(layer: Any, batch: Any, tokens: Tokens) -> Tensor:
     count = batch.num_spec_decodes
     slots, bounds = batch.spec_state_indices_tensor[:count], batch.spec_query_start_loc[: count + 1]
     accepted = batch.num_accepted_tokens[:count]
     # The convolution keeps all of a sequence's drafts in its first slot.
     inputs = _convolve(
-        layer, pools, tokens, bounds, slots[:, 0], has_initial_state=True, accepted=accepted
+        layer, tokens, bounds, slots[:, 0], has_initial_state=True, num_accepted_tokens=accepted
     )
-    options = _rule_options(layer, pools, bounds, slots)
+    options = _rule_options(layer, bounds, slots)
     return ops.gated_delta_rule_update(*inputs, num_accepted_tokens=accepted, **options)[0]
 
 
 def _convolve(
     layer: Any,
-    pools: Any,
     tokens: Tokens,
     bounds: Tensor,
     slots: Tensor,
-    has_initial_state: bool | Tensor,
-    accepted: Tensor | None = None,
+    **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The delta rule's five inputs, as a batch of one."""
     key_dim = layer.key_dim // layer.tp_size
@@ -90,18 +92,17 @@ def _convolve(
         v_dim=layer.value_dim // layer.tp_size,
         head_dim=layer.head_k_dim,
         cu_seqlens=bounds,
-        conv_states=pools[0] if is_conv_state_dim_first() else pools[0].mT,
+        conv_states=layer.kv_cache[0] if is_conv_state_dim_first() else layer.kv_cache[0].mT,
         cache_indices=slots,
-        has_initial_state=has_initial_state,
         history="first",
-        num_accepted_tokens=accepted,
         pad_slot_id=NULL_BLOCK_ID,
+        **options,
     )
     return q, k, v.view(1, *tokens.a.shape, layer.head_v_dim), tokens.a[None], tokens.b[None]
 
 
-def _rule_options(layer: Any, pools: Any, bounds: Tensor, slots: Tensor) -> dict[str, Any]:
-    states = pools[1]
+def _rule_options(layer: Any, bounds: Tensor, slots: Tensor) -> dict[str, Any]:
+    states = layer.kv_cache[1]
     # The engine only copies whole slots, and the CPU's kernels are faster with K first.
     v_first = not states.is_cpu
     return {

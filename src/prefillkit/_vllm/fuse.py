@@ -1,88 +1,58 @@
-"""Changing a model that vLLM has built and is about to load: all of it, or nothing."""
+"""Changing a model that vLLM has built and is about to load, one independent part at a time.
 
-from types import SimpleNamespace
+A part is a module here, with these names:
+
+    NAME                        What the log calls its layers.
+    find(model, config)         The layers on which it gains. It changes nothing.
+    check(layer, config, compares)
+                                Raises if it cannot take them, or differs from vLLM's own code.
+    install(layer, config)      Only assigns, and so cannot fail half way.
+"""
+
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from .. import __version__
-from . import batch, policy
-from .layers import CpuLayer, CudaLayer
-from .linear import KeepUnpacked, faster_methods
+from . import sampling
 
 
 class Fusion:
-    """Only `apply` changes anything, and it only assigns what has been made ready."""
+    """Make it before the model is built."""
 
-    def __init__(self, model: Any, config: Any) -> None:
-        self._config = config
-        # A part of the model may be compiled under a copy of the config.
-        self._configs = [
-            config,
-            *(m.vllm_config for m in model.modules() if "vllm_config" in vars(m)),
-        ]
-        self._on_cpu = config.device_config.device_type == "cpu"
-        text: Any = getattr(model, "language_model", model)
-        self._layers = [m for m in text.modules() if isinstance(m, QwenGatedDeltaNetAttention)]
-        self._methods = faster_methods(text)
-        self._linears = sum(isinstance(m, LinearBase | ParallelLMHead) for m in self._methods)
-        if self._on_cpu:
-            self._methods |= {layer.conv1d: KeepUnpacked() for layer in self._layers}
+    def __init__(self, config: Any, is_tested: bool) -> None:
+        self._config, self._compares = config, not is_tested
+        self._parts = ["delta_rule"]
+        if config.device_config.device_type == "cpu":
+            self._parts += ["attention", "linear", "experts"]
+            # If this fails, `apply` meets the same error, and reports it.
+            with suppress(Exception):
+                import_module(".attention", __package__).register()
+            if config.speculative_config is not None:
+                sampling.mend()
 
-    def obstacle(self) -> str | None:
-        if not self._layers:
-            return "the model has no linear-attention layer here"
-        reasons = (policy.obstacle(self._config), *map(_layer_obstacle, self._layers))
-        return next(filter(None, reasons), None) or _refusal(self._layers[0])
-
-    def apply(self) -> str:
+    def apply(self, model: Any) -> str:
         """Returns what it did, for the log."""
-        for layer in self._layers:
-            layer.__class__ = CpuLayer if self._on_cpu else CudaLayer
-        for module, method in self._methods.items():
-            vars(module)["quant_method"] = method
-        done = f"{__version__} replaced {len(self._layers)} linear-attention layers"
-        if self._on_cpu:
-            done += f", their gated norms and {self._linears} Linear layers"
+        text, replaced, left = getattr(model, "language_model", model), [], ""
+        for name in self._parts:
+            try:
+                part = import_module(f".{name}", __package__)
+                if not (layers := part.find(text, self._config)):
+                    continue
+                with torch.no_grad():
+                    part.check(layers[0], self._config, self._compares)
+            except Exception as error:
+                left += f"; it left the {name.replace('_', ' ')} part to vLLM, because of {error!r}"
+                continue
+            for layer in layers:
+                part.install(layer, self._config)
+            replaced.append(f"{len(layers)} {part.NAME}")
+        done = f"{__version__} replaced {', '.join(replaced) or 'no'} layers"
         # vLLM finds a compiled graph on disk by its config, and must not find the stock model's.
-        for config in self._configs:
+        # A part of the model may be compiled under a copy of the config.
+        copies = (m.vllm_config for m in model.modules() if "vllm_config" in vars(m))
+        for config in (self._config, *copies):
             config.additional_config = config.additional_config | {"prefillkit": done}
-        return done
-
-
-def _layer_obstacle(layer: Any) -> str | None:
-    for module in (layer, layer.norm):
-        for code in (type(module), type(module).forward):
-            if not code.__module__.startswith("vllm."):
-                return f"{code.__module__} has replaced the linear attention or its norm"
-    if (layer.activation, layer.norm.activation) != ("silu", "silu"):
-        return f"the activations are {layer.activation} and {layer.norm.activation}, not silu"
-    return None
-
-
-@torch.no_grad()
-def _refusal(layer: Any) -> str | None:
-    """Run a token through the kernels now, so that they refuse no size or dtype while serving."""
-    weight = layer.conv1d.weight.data
-    layouts = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)
-    pools = [weight.new_zeros(2, *shape, dtype=dtype) for shape, dtype in layouts]
-    gates = weight.new_zeros(1, len(layer.A_log))
-    tokens = batch.Tokens(weight.new_zeros(1, len(weight)), gates, gates)
-    bounds = torch.arange(2, dtype=torch.int32, device=weight.device)
-    step = SimpleNamespace(
-        num_spec_decodes=0,
-        non_spec_query_start_loc=bounds,
-        non_spec_state_indices_tensor=bounds[1:],
-        prefill_query_start_loc=bounds,
-        prefill_state_indices=bounds[1:],
-        prefill_has_initial_state=False,
-    )
-    try:
-        for step.num_prefills, step.num_decodes in ((1, 0), (0, 1)):
-            batch.run(layer, pools, step, tokens)
-    except (ValueError, RuntimeError) as error:
-        return f"its kernels refuse this model: {error}"
-    return None
+        return done + left

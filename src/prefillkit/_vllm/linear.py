@@ -1,66 +1,76 @@
-"""vLLM's Linear layers on `patch`'s matmul, for a CPU that emulates their dtype.
+"""vLLM's 16-bit Linear layers on our matmul.
 
 vLLM would repack each weight for oneDNN and drop the original. Ours reads it as it was loaded.
 """
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
-from vllm.utils.torch_utils import direct_register_custom_op
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    UnquantizedEmbeddingMethod,
+)
 
-from ..models.linear.dense import fastest_linear, is_slow
+from ..models.linear.dense import kernel_is_faster
 from ..ops.linear import linear
+from .probes import random, require_close
 
-_DECODE_ROWS = 16
-
-
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    # Straight to the kernel, even for one row: it has to keep up with packed weights.
-    if x.ndim == 2 and len(x) <= _DECODE_ROWS and x.dtype == weight.dtype:
-        return linear(x, weight, None, bias)
-    return fastest_linear(x, weight, bias)
+NAME = "Linear"
 
 
-def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return x.new_empty(*x.shape[:-1], weight.shape[0])
-
-
-# An operator, because vLLM traces a model once and would keep the choice made for that many rows.
-direct_register_custom_op("prefillkit_linear", _multiply, fake_impl=_allocate, dispatch_key="CPU")
-
-
-class KeepUnpacked(UnquantizedLinearMethod):  # type: ignore[misc]
-    """For the convolution, whose weight vLLM reorders on a CPU with BF16."""
-
+class _Ours:
     def process_weights_after_loading(self, layer: Any) -> None:
         pass
 
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, layer.weight, None, bias)
 
-class _Linear(UnquantizedLinearMethod):  # type: ignore[misc]
+
+class _Linear(_Ours, UnquantizedLinearMethod):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
-        # vLLM's own class of parameter would send every call through its Python.
-        layer.weight = nn.Parameter(layer.weight.data, requires_grad=False)
-        layer.cpu_linear = torch.ops.vllm.prefillkit_linear.default
+        # vLLM's own class of parameter would send every call through its Python. It shares its
+        # memory with this one, and goes on loading it.
+        loaded = layer.weight
+        layer.weight = nn.Parameter(loaded.data, requires_grad=False)
+        layer.weight.weight_loader = lambda _, *args, **kwargs: loaded.weight_loader(
+            loaded, *args, **kwargs
+        )
 
 
-class _Head(UnquantizedEmbeddingMethod):  # type: ignore[misc]
-    def process_weights_after_loading(self, layer: Any) -> None:
-        layer.cpu_linear = torch.ops.vllm.prefillkit_linear.default
+class _Head(_Ours, UnquantizedEmbeddingMethod):  # type: ignore[misc]
+    pass
 
 
-_FASTER = {UnquantizedLinearMethod: _Linear, UnquantizedEmbeddingMethod: _Head}
+def find(model: nn.Module, config: Any) -> list[Any]:
+    dtype = config.model_config.dtype
+    if dtype.itemsize != 2 or not kernel_is_faster(dtype, 1):
+        return []
+
+    def gains(layer: Any) -> bool:
+        # A subclass of the method has its own ways.
+        plain = UnquantizedEmbeddingMethod if _is_head(layer) else UnquantizedLinearMethod
+        is_plain = type(getattr(layer, "quant_method", None)) is plain
+        return is_plain and layer.weight.dim() == 2 and layer.weight.dtype == dtype
+
+    return list(filter(gains, model.modules()))
 
 
-def faster_methods(model: nn.Module) -> dict[nn.Module, object]:
-    """A new `quant_method` for each layer that gains. A subclass's method has its own ways."""
-    return {
-        layer: method()
-        for layer in model.modules()
-        if (method := _FASTER.get(type(getattr(layer, "quant_method", None))))
-        and (weight := layer.get_parameter("weight").data).dim() == 2
-        and weight.itemsize == 2
-        and is_slow(weight)
-    }
+def _is_head(layer: Any) -> bool:
+    return isinstance(layer, ParallelLMHead)
+
+
+def install(layer: Any, config: Any) -> None:
+    layer.quant_method = _Head() if _is_head(layer) else _Linear()
+
+
+def check(layer: Any, config: Any, compares: bool) -> None:
+    def product(method: Any) -> Any:
+        tiny, dtype = nn.Module(), config.model_config.dtype
+        tiny.weight = nn.Parameter(random(32, 64, dtype=dtype), requires_grad=False)
+        method.process_weights_after_loading(tiny)
+        return method.apply(tiny, random(3, 64, dtype=dtype), random(32, dtype=dtype))
+
+    ours = product(_Linear())
+    if compares:
+        require_close(ours, product(UnquantizedLinearMethod()))
