@@ -24,9 +24,19 @@ def can_cut(call: Call) -> bool:
         not decoder.training
         and not any(map(call.option, _FOR_EACH_LAYER))
         and _is_plain(call.cache, len(decoder.layers))
+        and has_layers_in_place(decoder)
         and _fits(call)
         and not depends_on_length(decoder)
         and all(is_blind_to_cuts(module) for module in decoder.modules() if module is not decoder)
+    )
+
+
+def has_layers_in_place(decoder: Any) -> bool:
+    """Pruned or repeated layers keep their old places in a cache, and so run only without one."""
+    return all(
+        vars(module).get("layer_idx", place) == place
+        for place, layer in enumerate(decoder.layers)
+        for module in layer.modules()
     )
 
 

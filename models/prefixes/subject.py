@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import GenerationMixin
 
+from ..patching.chunks import has_layers_in_place
 from ..patching.decoder import DecoderStandIn
 from ..patching.stand_in import stand_in_of
 from ..patching.wrappers import is_in_layers
@@ -27,8 +28,10 @@ def why_not_shared(model: Any) -> str | None:
     decoder = language_model(model).get_decoder()
     if depends_on_length(decoder):
         return "a rope whose frequencies depend on the length"
-    if not getattr(decoder.config, "is_causal", True):
+    if not all(getattr(each, "is_causal", True) for each in (decoder.config, *decoder.modules())):
         return "is_causal=False"
+    if not has_layers_in_place(decoder):
+        return "a layer whose layer_idx is not its place"
     adapters = (c for m in model.modules() for c in getattr(m, "peft_config", {}).values())
     if not all(map(is_in_layers, adapters)):
         return "an adapter that does not treat each token alone"

@@ -125,6 +125,6 @@ def _passes_on(module: nn.Module) -> bool:
         return False
     if isinstance(stand_in_of(module), FusedAttention):
         is_known = "indexer" not in children or counts_tokens(children["indexer"])
-        return is_known and is_in_place(module)
+        return is_known and vars(module).get("is_causal", True) and is_in_place(module)
     inner = [children["self_attn"]] if "self_attn" in children else list(children.values())
     return "linear_attn" in children or (len(inner) == 1 and _passes_on(inner[0]))

@@ -80,6 +80,13 @@ def test_an_image_across_chunks():
     assert_close(*(each(**inputs, logits_to_keep=3).logits for each in (fused, model)))
 
 
+def test_a_repeated_layer_gets_no_cache_to_share_with_itself():
+    models = patched(), build()
+    for model in models:
+        model.model.layers[2] = model.model.layers[0]
+    assert_close(*(logits(model, TOKENS, use_cache=False) for model in models))
+
+
 def test_a_hook_on_the_decoder_sees_every_row():
     model, lengths = patched(), []
     model.model.register_forward_hook(lambda _, __, output: lengths.append(output[0].shape[1]))

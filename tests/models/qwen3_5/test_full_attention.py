@@ -55,8 +55,9 @@ def with_a_hook_on_a_norm(model):
         ({}, torch.nn.Module.double, {}, False),
         ({"attn_implementation": "eager"}, None, {"output_attentions": True}, False),
         ({}, None, {"is_causal": False}, False),
+        ({}, lambda m: setattr(m.model.layers[1].self_attn, "is_causal", False), {}, False),
     ],
-    ids=["hook", "dropout", "head size", "float64", "weights", "not causal"],
+    ids=["hook", "dropout", "head size", "float64", "weights", "not causal", "both ways"],
 )
 def test_unusual_layers_and_calls(settings, change, options, is_fused):
     results = []
