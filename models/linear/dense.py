@@ -36,7 +36,7 @@ from ..patching.stand_in import StandIn
 
 #: With fewer rows, a faster matmul saves less than it costs to call or to widen for.
 MIN_ROWS = 16
-#: Our kernel gains on fewer too, from this many products, but for a single row of bf16.
+#: Our kernel gains on fewer too, from this many products, but for a single 16-bit row.
 _MIN_PRODUCTS = 1 << 20
 #: The weight is widened this many elements at a time, and the input this many rows. The matmul
 #: repacks both for each tile, so smaller ones are slower. These bound the copies at any size.
@@ -198,7 +198,7 @@ def _has_rows(x: Tensor, weight: Tensor) -> bool:
         return rows >= MIN_ROWS and x.dtype in _SLOW_DTYPES
     if rows >= MIN_ROWS:
         return True
-    return rows * weight.numel() >= _MIN_PRODUCTS and (rows > 1 or x.dtype != torch.bfloat16)
+    return rows * weight.numel() >= _MIN_PRODUCTS and (rows > 1 or x.dtype == torch.float32)
 
 
 def _is_read_in_place(weight: Tensor) -> bool:

@@ -4,6 +4,7 @@ Joined or not, they give the same bits. So they are joined only where nobody wou
 and no gradient is wanted.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,26 +26,32 @@ _MIN_JOINED_ROWS = 64
 
 
 def project(x: Tensor, *linears: nn.Module) -> tuple[Tensor, ...]:
-    """`linear(x)` for each."""
-    outputs: dict[int, Tensor] = {}
-    if may_fuse(x) and x.shape[:-1].numel() >= _MIN_JOINED_ROWS:
-        alike: dict[object, dict[int, Operands]] = {}
-        for place, linear in enumerate(linears):
-            if found := _operands(x, linear):
-                alike.setdefault(format_of(found), {})[place] = found
-        for group in alike.values():
-            if 1 < len(group) <= kernels.MOST_JOINED:
-                results = kernels.linears(x, *zip(*group.values(), strict=True))
-                outputs.update(zip(group, results, strict=True))
-    return tuple(outputs[n] if n in outputs else linear(x) for n, linear in enumerate(linears))
+    """`linear(x)` for each. Only neighbours are joined, since a hook between them may change x."""
+    may_join = may_fuse(x) and x.shape[:-1].numel() >= _MIN_JOINED_ROWS
+    outputs: list[Tensor] = []
+    while rest := linears[len(outputs) :]:
+        run = _alike(x, rest[: kernels.MOST_JOINED]) if may_join else []
+        outputs += kernels.linears(x, *zip(*run, strict=True)) if len(run) > 1 else [rest[0](x)]
+    return tuple(outputs)
+
+
+def _alike(x: Tensor, linears: Sequence[nn.Module]) -> list[Operands]:
+    """Those of the first layers, for as long as one call can take them."""
+    run: list[Operands] = []
+    for linear in linears:
+        found = _operands(x, linear)
+        if not found or (run and format_of(found) != format_of(run[0])):
+            break
+        run.append(found)
+    return run
 
 
 def project_gated(x: Tensor, gate: nn.Module, up: nn.Module) -> Tensor | None:
     """`silu(gate(x)) * up(x)`, or None if the layers have to be called."""
-    if not (may_fuse(x) and (first := _operands(x, gate)) and (second := _operands(x, up))):
+    if not may_fuse(x) or len(run := _alike(x, (gate, up))) < 2:
         return None
-    is_alike = format_of(first) == format_of(second) and first[0].shape == second[0].shape
-    if not is_alike or first[2] is not None or second[2] is not None:
+    first, second = run
+    if first[0].shape != second[0].shape or first[2] is not None or second[2] is not None:
         return None
     if kernels.reference.is_int8(*first[:2]) and kernels.torch_multiplies_int8(
         x.shape[:-1].numel()

@@ -68,6 +68,7 @@ class _Experts(torch.autograd.Function):
         return total.to(hidden.dtype)
 
     @staticmethod
+    @torch.autocast("cpu", enabled=False)  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> Any:
         hidden, choices, shares, gate_up, down, kept = saved = ctx.saved_tensors
         if torch.is_grad_enabled() or is_batched(grad):

@@ -47,6 +47,17 @@ def test_layers_are_joined_by_format_unless_something_watches_them():
     assert all(each.requires_grad for each in separate) and all(map(torch.equal, joined, separate))
 
 
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_hook_that_changes_the_input_reaches_the_layers_after_it(place):
+    layers = nn.ModuleList(nn.Linear(40, 8) for _ in range(4))
+    dense.reroute_linears(layers)
+    layers[place].register_forward_pre_hook(lambda module, inputs: inputs[0].neg_())
+    x = torch.randn(70, 40)
+    joined, calls = traced(project, x.clone(), *layers)
+    separate, _ = traced(lambda: [layer(x) for layer in layers])
+    assert "linears" in calls and all(map(torch.equal, joined, separate))
+
+
 @pytest.mark.parametrize("is_quantised", [False, True])
 def test_the_mlp_takes_two_calls(is_quantised):
     model = prefillkit.patch(build("Qwen3_5").to(BF16))
@@ -98,7 +109,8 @@ def test_every_kind_of_backward_pass_leaves_out_choices_of_no_expert(
     choices[choices == 1] = experts.num_experts
     output, grad = experts(hidden, choices, shares), torch.randn_like(hidden)
     slopes = partial(torch.autograd.grad, output, [hidden, shares, *experts.parameters()])
-    written, recorded = slopes(grad, retain_graph=True), slopes(grad, create_graph=True)
+    with torch.autocast("cpu", torch.float16):
+        written, recorded = slopes(grad, retain_graph=True), slopes(grad, create_graph=True)
     batched = [each[0] for each in slopes(grad[None], is_grads_batched=True)]
     assert not written[2][1].any() and not written[1][choices == experts.num_experts].any()
     for ours, *others in zip(written, recorded, batched, strict=True):
