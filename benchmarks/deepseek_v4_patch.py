@@ -27,9 +27,8 @@ from prefillkit.models.checkpoints.config import compute_buffers
 def models(expert_width: int) -> tuple[Any, Any]:
     """A layer of each ratio. Flash's widths are the config's defaults."""
     settings: dict[str, Any] = {"compress_ratios": [4, 128], "moe_intermediate_size": expert_width}
-    config = DeepseekV4Config(
-        vocab_size=VOCABULARY, num_hidden_layers=2, num_hash_layers=0, **settings
-    )
+    settings |= {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "num_hash_layers": 0}
+    config = DeepseekV4Config(**settings)
     with torch.device("meta"):
         stock = AutoModelForCausalLM.from_config(config, dtype=BF16)  # type: ignore[no-untyped-call]
     compute_buffers(stock, CPU)

@@ -60,12 +60,12 @@ def experts(dtype: torch.dtype) -> Work:
     )
     config._experts_implementation = "grouped_mm"
     with torch.device("meta"):
-        stock = Qwen3_5MoeExperts(config).to(dtype)
+        stock = Qwen3_5MoeExperts(config).to(dtype)  # type: ignore[no-untyped-call]
     first, down = (kernels.round_rows(fill(p)) for p in stock.to_empty(device=CPU).parameters())
     rounded = *first[0].chunk(2, 1), down[0], *first[1].chunk(2, 1), down[1]
 
     def in_int8(*routes: Any) -> object:
-        return kernels.routed_experts(*routes, *rounded).to(dtype)  # type: ignore[call-arg]
+        return kernels.routed_experts(*routes, *rounded).to(dtype)
 
     def work(tokens: int) -> Any:
         x = fill(torch.empty(tokens, config.hidden_size, dtype=dtype), 1)

@@ -90,7 +90,7 @@ def _operands(x: Tensor, linear: Any) -> Operands | None:
         return found if found and linear.in_features == x.shape[-1] else None
     stand_in, weight, bias = stand_in_of(linear), linear.weight, linear.bias
     is_direct = (
-        type(stand_in) is FastLinear
+        isinstance(stand_in, FastLinear)
         and vars(linear).get("forward") is stand_in
         and stand_in.is_active()
         and not is_hooked(linear)

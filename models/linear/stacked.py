@@ -47,9 +47,9 @@ class FusedExperts(Fp32Matmuls):
         if not (is_read_in_place and is_faster):
             return self.in_torch(args, gate_up, down, limit)
         if needs_gradients(hidden, shares, gate_up, down):
-            return _Experts.apply(*args, gate_up, down, limit)  # type: ignore[no-untyped-call]
-        total = routed_experts(hidden, choices, shares, *gate_up.chunk(2, 1), down, limit=limit)
-        return total.to(hidden.dtype)
+            return _Experts.apply(*args, gate_up, down, limit)
+        gate, up = gate_up.chunk(2, 1)
+        return routed_experts(hidden, choices, shares, gate, up, down, limit=limit).to(hidden.dtype)
 
     def in_torch(self, args: Any, gate_up: Tensor, down: Tensor, limit: float) -> Any:
         return super().run(*args)

@@ -45,7 +45,7 @@ class Linear:
         cost = self.tokens * self.inputs * self.outputs // 32
         return Case(name, "linear", cost, build or self.build, large)
 
-    def draw(self, outputs: int) -> tuple[Any, ...]:
+    def draw(self, outputs: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
         weight, scale = random_weight(self.format, outputs, self.inputs, scales=self.scales)
         if self.layout != "dense":
             weight, scale = _with_gaps(weight), _with_gaps(scale)

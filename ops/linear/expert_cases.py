@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -10,6 +9,8 @@ from ..runtime.gating.case import BF16, DTYPE_NAMES, Case, Trial, require_same
 from . import gated_linear, keeping_experts, linear, listed_experts, routed_experts
 from .cases import ROUTES
 from .samples import random_weight
+
+_LIMIT = 2.5
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,8 @@ class Experts:
         choices[1::7, -1:] = -1
         shapes = (self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)
         stacks = [random_weight(self.format, self.experts, *shape) for shape in shapes]
-        weights: Any = [weight for weight, _ in stacks]
-        scales: Any = [scale for _, scale in stacks]
-        layers: Any = [
+        weights, scales = zip(*stacks, strict=True)
+        layers = [
             (weight[n].clone(), None if scale is None else scale[n].clone())
             for n in range(self.experts)
             for weight, scale in stacks
@@ -49,14 +49,16 @@ class Experts:
                 tokens, places = torch.where(choices == n)
                 gate, up, down = layers[3 * n : 3 * n + 3]
                 inputs.append(torch.cat([linear(x[tokens], *each) for each in (gate, up)], 1))
-                output = linear(gated_linear(x[tokens], *gate, *up, 2.5), *down)
+                output = linear(gated_linear(x[tokens], *gate, *up, _LIMIT), *down)
                 expected.index_add_(0, tokens, output.float() * shares[tokens, places, None])
-            stacked = routed_experts(x, choices, shares, *weights, *scales, limit=2.5)
+            routed = x, choices, shares, weights[0], weights[1], weights[2]
+            stacked = routed_experts(*routed, scales[0], scales[1], scales[2], _LIMIT)
             require_same("stacked", stacked, expected)
-            listed = listed_experts(x, choices.int(), shares, *zip(*layers, strict=True), limit=2.5)
+            each_weight, each_scale = zip(*layers, strict=True)
+            listed = listed_experts(x, choices.int(), shares, each_weight, each_scale, _LIMIT)
             require_same("listed", listed, expected)
             if scales[0] is None:
-                total, kept = keeping_experts(x, choices, shares, *weights, limit=2.5)
+                total, kept = keeping_experts(*routed, _LIMIT)
                 require_same("total", total, expected)
                 require_same("kept", kept[: sum(map(len, inputs))], torch.cat(inputs))
             return 0

@@ -101,9 +101,9 @@ def _multiply(
     outputs = _allocate_each(x, weights if limit is None else weights[:1])
     layers: list[Any] = list(zip(weights, scales, biases, strict=True))
     if fields["format"] == _Format.INT8 and limit is None and _suits_torch(fields["x"], layers):
-        rounded = _round_rows(fields["x"])
-        for layer, out in zip(layers, outputs, strict=True):
-            on_torch.multiply(*rounded, *layer, _rows(out))
+        codes, factors = _round_rows(fields["x"])
+        for (weight, scale, bias), out in zip(layers, outputs, strict=True):
+            on_torch.multiply(codes, factors, weight, scale, bias, _rows(out))
         return outputs
     dense: list[str] = []
     for n, (weight, scale, bias) in enumerate(layers):

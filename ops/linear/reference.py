@@ -58,7 +58,7 @@ def is_int8(weight: Tensor, scale: Tensor | None) -> bool:
 def rotate(x: Tensor) -> Tensor:
     """Padded with zeros, and times Sylvester's orthonormal Hadamard matrix. That undoes itself."""
     x = functional.pad(x.to(compute_dtype(x)), (0, -x.shape[-1] % ROTATED))
-    blocks = x.unflatten(-1, (x.shape[-1] // ROTATED, ROTATED)) / math.sqrt(ROTATED)
+    blocks = x.reshape(*x.shape[:-1], x.shape[-1] // ROTATED, ROTATED) / math.sqrt(ROTATED)
     for _ in range(ROTATED.bit_length() - 1):
         even, odd = blocks[..., 0::2], blocks[..., 1::2]
         blocks = torch.cat([even + odd, even - odd], -1)
