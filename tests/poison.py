@@ -9,7 +9,9 @@ from prefillkit.ops.transpose_quant.native import padded
 def outputs(args):
     """The address and bytes of each result that a call must write in full."""
     names = [name for name, _ in args._fields_]
-    for name in {"out", "final_state", "mixing", "lse", *(f"grad_{n}" for n in names)}.intersection(names):
+    for name in {"out", "final_state", "mixing", "lse", *(f"grad_{n}" for n in names)}.intersection(
+        names
+    ):
         yield getattr(args, name).data, extent(getattr(args, name))
     if getattr(args, "experts", 0):
         for n, rows in enumerate(padded(args.tokens_per_expert[: args.experts])):

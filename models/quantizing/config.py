@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..plain_values import as_flag
 from .matrices import Matrix
 
 METHOD = "prefillkit_int8"
@@ -16,7 +17,7 @@ FORMAT_VERSION = 1
 class Int8Config(QuantizationConfigMixin):
     """As `from_pretrained`'s `quantization_config`, it quantizes each weight as it is read.
 
-    It has nothing to set. Its arguments are what a saved model's config holds.
+    `int8_attention` is as in `quantize`. The other arguments are what a saved model's config holds.
     """
 
     __module__ = "prefillkit"
@@ -24,6 +25,7 @@ class Int8Config(QuantizationConfigMixin):
     def __init__(
         self,
         *,
+        int8_attention: bool = True,
         quant_method: str = METHOD,
         format_version: int = FORMAT_VERSION,
         modules: list[str] | None = None,
@@ -45,6 +47,7 @@ class Int8Config(QuantizationConfigMixin):
             raise ValueError(f"modules is {modules!r:.80}, expected a list of names")
         self.quant_method: Any = METHOD
         self.format_version = format_version
+        self.int8_attention = as_flag("int8_attention", int8_attention)
         #: The int8 matrices, named within the decoder, so that a later release may choose others.
         self.modules = modules
 

@@ -17,7 +17,7 @@ from .matrices import Matrix, chosen, matrices, obstacle
 register_quantization_config(METHOD)(Int8Config)
 
 
-def quantize(models: list[Any]) -> None:
+def quantize(models: list[Any], int8_attention: bool) -> None:
     """Each weight is freed as it is converted, so all are checked first."""
     for model, left in [(model, plan(model)) for model in models]:
         if not hasattr(model, "hf_quantizer"):
@@ -27,18 +27,19 @@ def quantize(models: list[Any]) -> None:
                 matrix.convert(matrix.floats)
         finally:
             # After an interrupt the config is still true, and another call does the rest.
-            _announce(model)
+            _announce(model, int8_attention)
 
 
-def _announce(model: Any) -> None:
+def _announce(model: Any, int8_attention: bool) -> None:
     """Give the model, and the decoder within it, what `from_pretrained` gives a quantized one."""
     # Not above, since importing these may be what imports transformers, and with it this module.
     from ..qwen3_5.attend import allow_int8
     from ..qwen3_5.classes import is_attention
 
     for attention in filter(is_attention, model.modules()):
-        allow_int8(attention)
+        allow_int8(attention, int8_attention)
     config = describe(model)
+    config.int8_attention = int8_attention
     for part in (model, model.base_model, model.get_decoder()):
         if hasattr(part, "save_pretrained"):
             part.is_quantized, part.quantization_method = True, METHOD
@@ -122,11 +123,12 @@ class Int8Quantizer(PickledByKind, HfQuantizer):
         return tensors
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: object) -> None:
+        int8_attention = self.quantization_config.int8_attention
         if self.pre_quantized:
             self._check_loaded(model)
-            _announce(model)
+            _announce(model, int8_attention)
         else:
-            quantize([model])
+            quantize([model], int8_attention)
 
     def _check_loaded(self, model: Any) -> None:
         """transformers would leave a missing tensor uninitialised."""

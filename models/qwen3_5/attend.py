@@ -31,9 +31,9 @@ _INT8 = "_prefillkit_int8"
 _Sdpa = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 
-def allow_int8(layer: nn.Module) -> None:
+def allow_int8(layer: nn.Module, allowed: bool) -> None:
     """For a full-attention layer. It holds whether `patch` comes before or after."""
-    vars(layer)[_INT8] = True
+    vars(layer)[_INT8] = allowed
 
 
 def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> Tensor:
@@ -62,7 +62,7 @@ def run_kernel(layer: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> T
     # Under autocast, the cache may hold another dtype.
     k, v = k.to(q.dtype), v.to(q.dtype)
     kernel = partial(ops.causal_attention, q, k, v, scale=layer.scaling, **options)
-    if _INT8 not in vars(layer):
+    if not vars(layer).get(_INT8):
         with differentiable_twice():
             return kernel()
     with torch.no_grad():

@@ -77,6 +77,18 @@ def test_patched_attention_is_in_int8_too_and_keeps_its_gradients():
     assert error(actual, expected) < 0.2
 
 
+def test_attention_can_stay_in_floats_and_that_is_saved(tmp_path):
+    stock, config = build(), prefillkit.Int8Config(int8_attention=False)
+    stock.save_pretrained(tmp_path / "floats")
+    load, changed = type(stock).from_pretrained, prefillkit.quantize(stock, int8_attention=False)
+    changed.save_pretrained(tmp_path / "int8")
+    loaded = load(tmp_path / "int8"), load(tmp_path / "floats", quantization_config=config)
+    with mock.patch.object(ops, "causal_attention", wraps=ops.causal_attention) as attention:
+        for model in (changed, *loaded):
+            logits(prefillkit.patch(model))
+    assert [call.kwargs.get("int8") for call in attention.call_args_list] == [None] * 3
+
+
 def test_gates_routers_the_head_and_the_vision_tower_stay_floats_and_the_rest_is_freed():
     model = tiny.seeing("Qwen3_5Moe")
     layers = model.get_decoder().layers
