@@ -11,7 +11,7 @@ from transformers import Cache, DynamicCache
 from ...models.caches import CACHE_KEYWORD
 from ...models.patching.arguments import KEPT_ROWS, unknown_arguments
 from ...models.patching.call import CACHE_NAMES, Call
-from ...models.patching.chunks import can_cut, run_in_chunks
+from ...models.patching.chunks import can_cut, has_layers_in_place, run_in_chunks
 from ...models.patching.decoder import gap_refusal, without_cache
 from ...models.patching.layout import Layout
 from ...models.patching.markers import MARKERS, read_layout
@@ -161,8 +161,11 @@ class SplitDecoder(Entry):
             yield f"the argument {unknown}"
         if call.option("output_attentions"):
             yield "output_attentions"
-        if not call.option("is_causal", True):
+        are_causal = (vars(module).get("is_causal", True) for module in decoder.modules())
+        if not call.option("is_causal", True) or not all(are_causal):
             yield "is_causal=False"
+        if not has_layers_in_place(decoder):
+            yield "a layer whose layer_idx is not its place"
         if call.has_prepared_mask:
             yield "a custom attention mask"
         if call.cache is not None and not family.can_fill(call.cache):

@@ -6,6 +6,7 @@ import transformers
 
 from prefillkit import patch
 from prefillkit.distributed import from_pretrained, parallelize
+from tests.distributed.cases import nightly
 from tests.distributed.families import each_family, family
 from tests.distributed.serving import REQUESTS, assert_same, only_split, serve, tokens
 from tests.distributed.test_qwen3_5 import build, logits_of
@@ -61,6 +62,24 @@ def test_the_bare_decoder(world, name):
     world(2).run(bare, name)
 
 
+def altered_for_embeddings():
+    def sees_ahead(decoder):
+        decoder.layers[1].self_attn.is_causal = False
+
+    def repeats_a_layer(decoder):
+        decoder.layers[2] = decoder.layers[0]
+
+    for cause, alter in {"is_causal=False": sees_ahead, "its place": repeats_a_layer}.items():
+        model, stock, ids = parallelize(build().model, mesh()), build().model, tokens(1, 19)
+        alter(model), alter(stock)
+        with pytest.warns(UserWarning, match=f"{cause} is not split"):
+            assert_same(model(ids, use_cache=False)[0], stock(ids, use_cache=False)[0])
+
+
+def test_a_decoder_that_sees_ahead_or_repeats_a_layer_runs_whole(world):
+    world(2).run(altered_for_embeddings)
+
+
 def bare_multimodal():
     ids, kind = tokens(1, 19, vocabulary=90), "Qwen3_5ForConditionalGeneration"
     model = parallelize(build(kind).model, mesh())
@@ -76,20 +95,24 @@ def test_the_bare_multimodal_model(world):
 HEADS = {"num_attention_heads": 8, "linear_num_key_heads": 4, "attention_bias": True}
 
 
-def with_biases():
-    model = build("Qwen3_5MoeForCausalLM", **HEADS)
+def with_biases(kv_heads):
+    model = build("Qwen3_5MoeForCausalLM", num_key_value_heads=kv_heads, **HEADS)
     for name, weight in model.named_parameters():
         weight.add_(torch.randn_like(weight) if name.endswith("proj.bias") else 0)
     return model
 
 
-def shared_heads(folder):
-    expected = served(with_biases(), "static cache")
-    for model in (parallelize(with_biases(), mesh(cp=1)), from_pretrained(folder, mesh(cp=1))):
+def shared_heads(folder, kv_heads):
+    expected = served(with_biases(kv_heads), "static cache")
+    for model in (
+        parallelize(with_biases(kv_heads), mesh(cp=1)),
+        from_pretrained(folder, mesh(cp=1)),
+    ):
         assert model.model.layers[1].self_attn.k_proj.weight.shape == (32, 48)
         assert_same(served(model, "static cache"), expected)
 
 
-def test_four_tp_ranks_share_two_kv_heads(world, tmp_path):
-    with_biases().save_pretrained(tmp_path)
-    world(4).run(shared_heads, tmp_path)
+@pytest.mark.parametrize("kv_heads", [1, nightly(2)])
+def test_two_tp_ranks_share_each_kv_head(world, tmp_path, kv_heads):
+    with_biases(kv_heads).save_pretrained(tmp_path)
+    world(2 * kv_heads).run(shared_heads, tmp_path, kv_heads)

@@ -51,7 +51,7 @@ def compare(name, cp, split):
     ("ranks", "cp", "split"),
     [
         (2, 2, "zigzag"),
-        (4, 2, "auto"),
+        nightly(4, 2, "auto"),
         nightly(4, 4, "contiguous"),
         nightly(4, 4, "auto"),
         nightly(3, 3, "zigzag"),

@@ -13,7 +13,6 @@ import transformers
 
 from examples.qwen_finetune import padded
 from prefillkit.distributed import parallelize, prepare_trainer
-from tests.distributed.cases import nightly
 from tests.distributed.serving import tokens
 from tests.distributed.test_qwen3_5 import build
 from tests.distributed.world import mesh
@@ -56,7 +55,8 @@ def train(ranks, *arguments):
     return logs, sum(len(call.args[0]) for call in head.call_args_list)
 
 
-@pytest.mark.parametrize(("ranks", "dp"), [(2, 1), nightly(4, 2)])
+@pytest.mark.nightly
+@pytest.mark.parametrize(("ranks", "dp"), [(2, 1), (4, 2)])
 def test_the_losses_follow_one_ranks(world, tmp_path, ranks, dp):
     from examples.qwen_finetune_ranks import small_task
 

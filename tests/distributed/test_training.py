@@ -73,9 +73,9 @@ def steps(split, options):
 @pytest.mark.parametrize(
     ("cp", "split", "options"),
     [
-        (2, "auto", {"tie_word_embeddings": True}),
+        (2, "auto", {"kind": MOE, "tie_word_embeddings": True}),
         (2, "zigzag", {"lora": True, "checkpoints": "reentrant"}),
-        (4, "contiguous", {"kind": MOE, "checkpoints": "plain"}),
+        nightly(4, "contiguous", {"kind": MOE, "checkpoints": "plain"}),
         nightly(3, "auto", {"kind": MOE, "lora": True}),
         nightly(4, "zigzag", {"checkpoints": "reentrant", "head_dim": 24}),
         nightly(1, "auto", {}),
@@ -110,6 +110,7 @@ def with_images():
     assert_same_steps(model, patch(trainable(kind)), [batch])
 
 
+@pytest.mark.nightly
 def test_the_vision_tower_trains_too(world):
     world(2).run(with_images)
 
@@ -155,6 +156,7 @@ def under_autocast():
     assert error(parallelize(model, mesh(), train=True)) <= 1.25 * error(patch(trainable()))
 
 
+@pytest.mark.nightly
 def test_autocast_is_as_near_to_fp32_as_in_one_process(world):
     world(2).run(under_autocast)
 
@@ -188,7 +190,7 @@ def data_parallel(wrap, wraps_first):
 
 
 @pytest.mark.parametrize(
-    ("wrap", "wraps_first"), [(ddp, False), (sharded, False), nightly(sharded, True)]
+    ("wrap", "wraps_first"), [nightly(ddp, False), (sharded, False), nightly(sharded, True)]
 )
 def test_over_dp(world, wrap, wraps_first):
     world(4).run(data_parallel, wrap, wraps_first)
@@ -208,6 +210,7 @@ def saved(folder):
     assert model.eval().generate(prompt, **options).equal(loaded.eval().generate(prompt, **options))
 
 
+@pytest.mark.nightly
 def test_a_trained_model_saves_copies_and_generates(world, tmp_path):
     world(2).run(saved, tmp_path)
 
@@ -230,6 +233,7 @@ def not_split():
     assert_same(loss, patch(trainable())(**with_gap).loss)
 
 
+@pytest.mark.nightly
 def test_what_is_not_split_has_the_same_gradients(world):
     world(2).run(not_split)
 
