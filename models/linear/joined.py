@@ -89,12 +89,8 @@ def _operands(x: Tensor, linear: Any) -> Operands | None:
         found = quantised_operands(linear)
         return found if found and linear.in_features == x.shape[-1] else None
     stand_in, weight, bias = stand_in_of(linear), linear.weight, linear.bias
-    is_direct = (
-        isinstance(stand_in, FastLinear)
-        and vars(linear).get("forward") is stand_in
-        and stand_in.is_active()
-        and not is_hooked(linear)
-    )
+    is_in_place = isinstance(stand_in, FastLinear) and stand_in.is_active()
+    is_direct = is_in_place and vars(linear).get("forward") is stand_in and not is_hooked(linear)
     if is_direct and not gradients.wanted(weight, bias) and takes_kernel(x, weight, bias):
         return weight, None, bias
     return None

@@ -61,7 +61,7 @@ class ExpertsJob {
 
   void start(const Worker& worker) {
     if (worker.index == 0) sort(), cut_blocks();
-    for (int64_t first; (first = claim_task(worker) * 32) < a_.out.shape[0];) {
+    for (int64_t first; hidden_ > 0 && (first = claim_task(worker) * 32) < a_.out.shape[0];) {
       for (int64_t t = first; t < min(first + 32, a_.out.shape[0]); ++t) {
         zero(reinterpret_cast<float*>(row_of(a_.out, 1, t).data), hidden_);
       }

@@ -41,7 +41,7 @@ float stage(float* words, Row x, int64_t inputs, float* spare) {
     return round_row(codes, Words::kOffset, x, inputs, spare);
   } else if constexpr (Words::kValues == 2) {
     zero(words + inputs / 2, round_up(inputs, Format::kStep) / 2 - inputs / 2);
-    copy_row({reinterpret_cast<char*>(words), x.dtype, 1}, x, inputs);
+    if (inputs > 0) copy_row({reinterpret_cast<char*>(words), x.dtype, 1}, x, inputs);
   } else {
     const int64_t padded = read_padded(words, x, inputs, Format::kStep);
     for (float* at = words; Format::kEvenOdd && at < words + padded; at += kPairLanes) {
