@@ -110,16 +110,16 @@ struct WeightRow {
 
 // These rows share each load of x, and these tokens each decoded weight.
 constexpr int kDotRows = 4, kDotTokens = kLanes == 16 ? 4 : 2;
-// Weights are asked for at least this far ahead.
-constexpr int kLeadBytes = 8192;
+// Weights are asked for this far ahead.
+constexpr int kLeadBytes = 2048;
 
 template <class Format, class Weights, int kCount>
 void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m, int64_t first,
-              int64_t last, Lookahead& lookahead) {
+              int64_t apart, int64_t last) {
   using Words = typename Weights::Words;
   constexpr bool kHasOffset = kOffsetOf<Words> > 0;
   Weights rows[kDotRows];
-  PK_UNROLL for (int r = 0; r < kDotRows; ++r) rows[r] = Weights(m, min(first + r, last));
+  PK_UNROLL for (int r = 0; r < kDotRows; ++r) rows[r] = Weights(m, min(first + r * apart, last));
   F32 totals[kDotRows][kCount] = {}, excess[kDotRows] = {};
   const int64_t pitch = staged.pitch, whole = Weights::whole_steps(m);
   const auto add_step = [&](int r, const char* from, int64_t step) PK_INLINE_LAMBDA {
@@ -143,17 +143,21 @@ void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m
       rows[r].decode(from, step, add_to(totals[r]));
     }
   };
-  Lookahead ahead = lookahead;
   for (int64_t step = 0; step < whole; ++step) {
-    if (step % Weights::kLineSteps == 0) ahead.step();
-    PK_UNROLL for (int r = 0; r < kDotRows; ++r) add_step(r, rows[r].at(step), step);
+    PK_UNROLL for (int r = 0; r < kDotRows; ++r) {
+      if (step % Weights::kLineSteps == 0) {
+        PK_UNROLL for (int at = 0; at < Weights::kStepBytes; at += kCacheLine) {
+          __builtin_prefetch(rows[r].at(step) + kLeadBytes + at);
+        }
+      }
+      add_step(r, rows[r].at(step), step);
+    }
   }
-  lookahead = ahead;
   PK_UNROLL for (int r = 0; r < kDotRows; ++r) {
     char last_step[Weights::kStepBytes];
     if (whole * Weights::kStepWords < staged.depth()) add_step(r, rows[r].pad(last_step, m), whole);
     PK_UNROLL for (int t = 0; t < kCount; ++t) {
-      sums[t * kOutputs + r] =
+      sums[t * kOutputs + r * apart] =
           kOffsetOf<Words> < 0
               ? sum(totals[r][t])
               : sum_of_integers(U32(integer_sums(totals[r][t])) - U32(integer_sums(excess[r])))[0];
@@ -164,20 +168,15 @@ void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m
 template <class Format, class Scale>
 void dots(float* sums, const Staged& x, const Matrix& m, Range outputs) {
   using Weights = WeightRow<Format, Scale>;
-  const int64_t steps = x.depth() / Weights::kStepWords, passes = ceil_div(x.count, kDotTokens);
-  const int64_t lead =
-      max<int64_t>(kDotRows, kLeadBytes / max<int64_t>(steps * Weights::kStepBytes, 1));
-  for (int64_t n = outputs.begin; n < outputs.end; n += kDotRows) {
-    Bytes fetched[2 * kDotRows];
-    Bytes* end = fetched;
-    for (int r = 0; r < kDotRows; ++r) Weights(m, n + lead + r).list_bytes(end, 0, steps);
-    Lookahead ahead({fetched, end}, passes * (steps / Weights::kLineSteps + 1));
+  // Rows that are read together lie far apart, so that memory sees a few long streams.
+  const int64_t apart = ceil_div(outputs.end - outputs.begin, kDotRows);
+  for (int64_t n = outputs.begin; n < outputs.begin + apart; ++n) {
     int t = 0;
     const auto take = [&](auto count) PK_INLINE_LAMBDA {
       for (; t + count.value <= x.count; t += count.value) {
         dot_rows<Format, Weights, count.value>(sums + t * kOutputs + n - outputs.begin,
-                                               x.words + t * x.pitch, x, m, n, outputs.end - 1,
-                                               ahead);
+                                               x.words + t * x.pitch, x, m, n, apart,
+                                               outputs.end - 1);
       }
     };
     if constexpr (kDotTokens == 4) take(Rows<4>{}), take(Rows<3>{});
