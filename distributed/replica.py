@@ -162,8 +162,11 @@ class Replica:
             self._meet({"step": step, "fields": fields or {}})
 
     def holds_on_all(self, claim: str, holds: bool) -> bool:
-        self.require_same(f"a vote on whether {claim}")
-        return all(self._gather_number(int(holds)))
+        return bool(self.least(f"whether {claim}", int(holds)))
+
+    def least(self, question: str, answer: int) -> int:
+        self.require_same(f"a vote on {question}")
+        return min(self._gather_number(answer))
 
     def collect(self, step: str, value: Any) -> dict[int, Any]:
         """What each rank gives, by its rank in the world. It travels as JSON."""

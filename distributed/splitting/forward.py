@@ -49,20 +49,25 @@ class SplitDecoder(Entry):
 
     def prefill(self, given: dict[str, Any]) -> Any:
         parallelism: Parallelism = self.model._parallelism
-        call = Call(self.layer, given).changed(KEPT_ROWS, SCORED)
+        call, replica = Call(self.layer, given).changed(KEPT_ROWS, SCORED), parallelism.replica
         self._check(call)
         layout, kept_rows, scored = self._layout(call), given.get(KEPT_ROWS, 0), given.get(SCORED)
         is_packed, has_gradients = layout.starts is not None, self._prepare_gradients(call)
-        if not can_split(self.model, self._obstacles(call, layout, has_gradients, scored)):
-            return self._whole(call if is_packed else call.changed(*MARKERS), layout)
+        is_split = can_split(self.model, self._obstacles(call, layout, has_gradients, scored))
+        # Split or whole, a rank gets back the gradient of only the labels that it scores.
+        if call.given.get("inputs_embeds") is not None:
+            call = call.changed(inputs_embeds=averaged(call.tokens, replica))
+        if not is_split:
+            with replaced_forwards(watching_units(self.layer, replica)):
+                return self._whole(call if is_packed else call.changed(*MARKERS), layout)
         call = call.changed(*MARKERS)
         if is_packed or has_gradients or (parallelism.trains and not call.needs_cache):
             call = without_cache(call)
             return self._split_packed(call, layout, kept_columns(call, layout, scored), kept_rows)
         run = partial(self._split, kept_rows)
-        size = parallelism.family.chunk_size(call, parallelism.replica.cp.size())
-        # One rank alone may have a hook.
-        if size and parallelism.replica.holds_on_all("the prompt can be cut", can_cut(call)):
+        size = parallelism.family.chunk_size(call, replica.cp.size())
+        # Ranks may have different chips, and one alone may have a hook.
+        if size := replica.least("a chunk's size", size if size and can_cut(call) else 0):
             return run_in_chunks(call, size, run, kept_rows)
         return run(call)
 
@@ -97,7 +102,7 @@ class SplitDecoder(Entry):
         if parallelism.trains:
             carried = CarriedMixers(mixers)
             with replaced_forwards(watching_units(self.layer, replica)):
-                return self._on_own_rows(call, pack, kept_rows, carried)
+                return self._on_own_rows(_with_noise(call), pack, kept_rows, carried)
         with replaced_forwards(mixers):
             return self._on_own_rows(call, pack, kept_rows)
 
@@ -108,10 +113,9 @@ class SplitDecoder(Entry):
         given = call.changed(
             position_ids=rows.shard(call.positions, dim=-1), return_dict=True
         ).given
-        if given.get("input_ids") is not None:
-            given["input_ids"] = rows.shard(given["input_ids"])
-        if given.get("inputs_embeds") is not None:
-            given["inputs_embeds"] = rows.shard(averaged(call.tokens, parallelism.replica))
+        for name in ("input_ids", "inputs_embeds"):
+            if given.get(name) is not None:
+                given[name] = rows.shard(given[name])
         # The mixers know what each token sees, and a mapping stops the decoder from making masks.
         given["attention_mask"] = dict.fromkeys(decoder.config.layer_types, mask)
         with replaced_forwards(split_experts(decoder.layers)):
@@ -203,6 +207,14 @@ def begin_prefill(
     segments = Segments(length, parallelism.replica.cp, parallelism.split)
     tp = parallelism.replica.tp
     return Prefill(segments, parallelism.exchange, cache, past, valid, position_ids, tp)
+
+
+def _with_noise(call: Call) -> Call:
+    """NEFTune scales its noise by the length of the rows that it sees, so they must be whole."""
+    embed = call.decoder.get_input_embeddings()
+    if call.given.get("input_ids") is None or not hasattr(embed, "neftune_noise_alpha"):
+        return call
+    return call.changed("input_ids", inputs_embeds=embed(call.given["input_ids"]))
 
 
 def _check_shapes(tokens: Tensor, mask: Tensor | None, positions: Tensor | None, past: int) -> None:

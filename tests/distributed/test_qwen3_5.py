@@ -144,9 +144,10 @@ def test_a_relay_with_tp(world):
 def in_chunks(cp):
     model, ids, mask = parallel(cp, "zigzag"), tokens(2, 75), left_padding([75, 40])
     family = type(model._parallelism.family)
+    size = 32 + 8 * torch.distributed.get_rank()  # As on different chips.
     with (
         only_split(),
-        mock.patch.object(family, "chunk_size", return_value=32),
+        mock.patch.object(family, "chunk_size", return_value=size),
         mock.patch.object(family, "mixers", autospec=True, side_effect=family.mixers) as prefills,
     ):
         assert_same(model(ids, mask).logits[mask > 0], stock()(ids, mask).logits[mask > 0])

@@ -70,7 +70,7 @@ def test_the_losses_follow_one_ranks(world, tmp_path, ranks, dp):
 
 
 def plain_trainer(ranks, folder):
-    """Full training on padded rows, in accumulated steps, and then an evaluation."""
+    """Full training on padded rows, in accumulated steps, and then prediction and evaluation."""
     model, rows = build().requires_grad_(), [tokens(1, 5 + 3 * n, n)[0] for n in range(7)]
     model = parallelize(model, mesh(), train=True) if ranks > 1 else model
     examples = [{"input_ids": row.tolist()} for row in rows]
@@ -81,7 +81,8 @@ def plain_trainer(ranks, folder):
         trainer = transformers.Trainer(model, arguments, padded, examples, examples)
         (prepare_trainer(trainer) if ranks > 1 else trainer).train()
         steps = [[step["loss"], step["grad_norm"]] for step in trainer.state.log_history[:-1]]
-        return torch.tensor(steps), trainer.evaluate()["eval_loss"]
+        logits = torch.from_numpy(trainer.predict(examples).predictions)
+        return torch.tensor(steps), trainer.evaluate()["eval_loss"], logits[:, :5].logsumexp(2)
 
 
 @pytest.mark.nightly
@@ -89,6 +90,17 @@ def test_transformers_own_trainer(world, tmp_path):
     expected = plain_trainer(1, tmp_path)
     for result in world(2).run(plain_trainer, 2, tmp_path):
         torch.testing.assert_close(result, expected, rtol=1e-4, atol=0)
+
+
+def own_counts():
+    trainer = mock.Mock(model=parallelize(build(), mesh(), train=True))
+    trainer.accelerator.num_processes, trainer.args.average_tokens_across_devices = 2, False
+    with pytest.raises(ValueError, match="average_tokens_across_devices is False"):
+        prepare_trainer(trainer)
+
+
+def test_counting_labels_on_each_rank_is_refused(world):
+    world(2).run(own_counts)
 
 
 def test_a_model_that_is_not_split_is_refused():

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from transformers.integrations.neftune import activate_neftune
 
 from prefillkit import patch
 from prefillkit.distributed import RankMismatchError, parallelize
@@ -236,6 +237,41 @@ def not_split():
 @pytest.mark.nightly
 def test_what_is_not_split_has_the_same_gradients(world):
     world(2).run(not_split)
+
+
+def with_prompt(model):
+    torch.manual_seed(1)
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return peft.get_peft_model(model, config)
+
+
+def only_the_loss_is_split():
+    for wrap, batch in (
+        (with_prompt, padded()),
+        (lambda model: sharded(model, mesh()["dp"]), packed(30) | {"use_cache": True}),
+    ):
+        model, one = wrap(parallelize(trainable(), mesh(), train=True)), wrap(patch(trainable()))
+        with pytest.warns(UserWarning, match="a prefill with .* is not split"):
+            model(**batch).loss.backward()
+        one(**batch).loss.backward()
+        assert_same_gradients(gradients_of(model), gradients_of(one))
+
+
+def test_a_whole_prefill_under_a_split_loss(world):
+    world(2).run(only_the_loss_is_split)
+
+
+def with_noise():
+    model, one = parallelize(trainable(), mesh(), train=True), patch(trainable())
+    for each in (model, one):
+        activate_neftune(each, 5.0)
+        torch.manual_seed(0)
+        each(**padded()).loss.backward()
+    assert_same_gradients(gradients_of(model), gradients_of(one))
+
+
+def test_neftune_adds_one_processs_noise(world):
+    world(2).run(with_noise)
 
 
 def refusals():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ from .gradients import average_gradients
 
 #: Carries down to the decoder which columns have a label to predict.
 SCORED = "prefillkit_scored"
+#: Set while a Trainer collects logits, which it asks for together with the loss.
+PREDICTING = ContextVar("predicting", default=False)
 IGNORED = -100
 # At a vocabulary of 248,000, a tile's logits take 242 MiB in fp32.
 _TILE_TOKENS = 256
@@ -53,6 +56,8 @@ def loss_obstacles(model: Any, given: dict[str, Any]) -> Iterator[str]:
         yield "a hook on the output head"
     if isinstance(kept := given.get("logits_to_keep"), Tensor) or kept:
         yield "logits_to_keep"
+    if PREDICTING.get():
+        yield "a Trainer's predictions"
 
 
 def run_with_split_loss(model: Any, given: dict[str, Any], run: Callable[..., Any]) -> Any:

@@ -1,6 +1,7 @@
 """transformers' Trainer, and those of TRL, on a model whose CP ranks share each batch."""
 
 import copy
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ from ...collectives import all_gather_uneven
 from ...replica import lone_group
 from ..entry import joint_forward
 from ..family import parallelism_of, replaced_forwards
-from .loss import SCORED, Labels
+from .loss import PREDICTING, SCORED, Labels
 
 
 def follow_mesh(trainer: Any) -> None:
@@ -30,6 +31,11 @@ def follow_mesh(trainer: Any) -> None:
             f"the trainer counts {accelerator.num_processes} processes, expected all {ranks}: "
             "launch with torchrun, and on the CPU set use_cpu=True"
         )
+    if cp_size > 1 and not trainer.args.average_tokens_across_devices:
+        raise ValueError(
+            "average_tokens_across_devices is False, expected True: the trainer would take each "
+            "rank to have only a share of the labels"
+        )
     mesh = _MeshSizes(dp_replicate=lone_group(ranks // cp_size), cp=parallelism.replica.cp)
     accelerator._prepare_device_mesh = lambda: mesh
     accelerator.dataloader_config.dispatch_batches = False
@@ -37,8 +43,23 @@ def follow_mesh(trainer: Any) -> None:
     trainer.get_tp_size = lambda: cp_size
     accelerator.gather_for_metrics = gather = partial(_gather_replicas, accelerator, cp_size)
     trainer.gather_function = partial(gather, use_gather_object=trainer.args.eval_use_gather_object)
+    trainer.prediction_step = partial(_predict, trainer.prediction_step)
     if not isinstance(vars(model).get(forward_attribute(model)), _OwnScores):
         _OwnScores(model, None).attach()
+
+
+def _predict(
+    step: Callable[..., Any],
+    model: Any,
+    inputs: Any,
+    prediction_loss_only: bool,
+    ignore_keys: list[str] | None = None,
+) -> Any:
+    before = PREDICTING.set(not prediction_loss_only)
+    try:
+        return step(model, inputs, prediction_loss_only, ignore_keys=ignore_keys)
+    finally:
+        PREDICTING.reset(before)
 
 
 def _gather_replicas(accelerator: Any, cp_size: int, data: Any, **options: Any) -> Any:
