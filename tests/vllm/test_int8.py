@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 import prefillkit
 from tests.vllm.engines import PROMPTS, WIDE, running
-from tests.vllm.test_engine import DENSE, MTP, NEXT, assert_fused, rms
+from tests.vllm.test_engine import DENSE, DRAFTED, MTP, NEXT, assert_fused, rms
 
 
 def int8(checkpoint, **options):
@@ -36,7 +36,7 @@ def test_it_is_as_accurate_as_quantize(checkpoint, name, options):
     model = checkpoint(name, **WIDE)
     with int8(model, **options) as engine:
         assert_fused(engine)
-        assert rms(engine.errors()) < 1.5 * rounding_error(model)
+        assert rms(engine.errors(DRAFTED)) < 1.5 * rounding_error(model)
         weights = {key: each for key, each in engine.model.named_parameters() if each.dim() > 1}
         floats = {key.split(".")[-2] for key in weights if not key.endswith(("codes", "scales"))}
         assert floats <= {
@@ -53,7 +53,7 @@ def test_with_tp_2(checkpoint):
 def test_new_weights_are_rounded_or_refused(checkpoint):
     model = checkpoint(DENSE, **WIDE)
     weights = load_file(f"{model.folder}/model.safetensors")
-    with int8(model) as engine:
+    with int8(model, dtype="float16") as engine:
         before = engine.errors(PROMPTS[:2])
         with pytest.raises((ValueError, AttributeError, KeyError)):
             engine.model.load_weights(weights.items())

@@ -66,7 +66,7 @@ def _random(name: str, shape: torch.Size) -> Tensor:
         centres = {"A_log": -4, "linear_attn.norm": 1, "q_norm": 2}
         centre = next((value for part, value in centres.items() if part in name), 0)
         return torch.normal(centre, 0.1, shape).bfloat16()
-    block = (torch.randn(min(_BLOCK, shape.numel())) * shape[-1] ** -0.5).bfloat16()
+    block: Tensor = (torch.randn(min(_BLOCK, shape.numel())) * shape[-1] ** -0.5).bfloat16()
     return block.repeat(shape.numel() // len(block) + 1)[: shape.numel()].view(shape)
 
 

@@ -52,7 +52,7 @@ def _decode(layer: Any, batch: Any, tokens: Tokens) -> Tensor:
 
 def _prefill(layer: Any, batch: Any, tokens: Tokens) -> Tensor:
     slots, bounds = batch.prefill_state_indices, batch.prefill_query_start_loc
-    both = {"has_initial_state": batch.prefill_has_initial_state}
+    both: dict[str, Any] = {"has_initial_state": batch.prefill_has_initial_state}
     # From 0.36, the prefix cache counts on a state from the middle of a prefill.
     if (checkpoint := getattr(batch, "checkpoint", None)) is not None:
         rows = slice(batch.num_decodes, batch.num_decodes + len(slots))

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
-from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.online.fp8 import OnlineLinearBase
+from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
 from vllm.platforms import current_platform
 
 from ..ops.linear import linear, round_rows
@@ -39,14 +39,7 @@ def _round(layer: nn.Module, *names: str) -> None:
             delattr(layer, name)
 
 
-class _Int8Linear(LinearMethodBase):  # type: ignore[misc]
-    uses_meta_device = True
-
-    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        with torch.device("meta"):
-            UnquantizedLinearMethod().create_weights(layer, *args, **kwargs)
-        initialize_online_processing(layer)
-
+class _Int8Linear(OnlineLinearBase):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         _round(layer, "weight")
 
@@ -54,13 +47,8 @@ class _Int8Linear(LinearMethodBase):  # type: ignore[misc]
         return linear(x, layer.weight_codes, layer.weight_scales, bias)
 
 
-class _Int8Experts(Experts):
-    uses_meta_device = True
-
-    def create_weights(self, layer: Any, *args: Any, **kwargs: Any) -> None:
-        with torch.device("meta"):
-            super().create_weights(layer, *args, **kwargs)
-        initialize_online_processing(layer)
+class _Int8Experts(Experts, OnlineMoEMethodBase):  # type: ignore[misc]
+    create_weights = OnlineMoEMethodBase.create_weights
 
     def process_weights_after_loading(self, layer: Any) -> None:
         _round(layer, "w13_weight", "w2_weight")

@@ -19,27 +19,22 @@ from .probes import random, require_close
 NAME = "Linear"
 
 
-class _Ours:
+class _Linear(UnquantizedLinearMethod):  # type: ignore[misc]
+    def process_weights_after_loading(self, layer: Any) -> None:
+        # vLLM's own class of parameter would send every call through its Python. Later loads
+        # write to this same memory.
+        vars(layer).setdefault("plain_weight", layer.weight.data)
+
+    def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, layer.plain_weight, None, bias)
+
+
+class _Head(UnquantizedEmbeddingMethod):  # type: ignore[misc]
     def process_weights_after_loading(self, layer: Any) -> None:
         pass
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, layer.weight, None, bias)
-
-
-class _Linear(_Ours, UnquantizedLinearMethod):  # type: ignore[misc]
-    def process_weights_after_loading(self, layer: Any) -> None:
-        # vLLM's own class of parameter would send every call through its Python. It shares its
-        # memory with this one, and goes on loading it.
-        loaded = layer.weight
-        layer.weight = nn.Parameter(loaded.data, requires_grad=False)
-        layer.weight.weight_loader = lambda _, *args, **kwargs: loaded.weight_loader(
-            loaded, *args, **kwargs
-        )
-
-
-class _Head(_Ours, UnquantizedEmbeddingMethod):  # type: ignore[misc]
-    pass
 
 
 def find(model: nn.Module, config: Any) -> list[Any]:
