@@ -48,14 +48,13 @@ def _llama_cpp(session: nox.Session) -> Path:
         {"avx2": "ggml-cpu"} if "--avx2" in session.posargs else {}
     )
     for name, target in builds.items():
-        tree, complete = home / "build", home / name / ".complete"
-        if not complete.exists():
+        if not (home / name).exists():
+            tree = home / "build"
             shutil.rmtree(tree, ignore_errors=True)
             options = [f"-DLLAMA_CPP={home / 'source'}", f"-DGGML_NATIVE={name == 'native'}"]
-            options.append(f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={home / name}")
             session.run("cmake", "-GNinja", "-S", _PROJECT, "-B", tree, *options, silent=True)
             session.run("cmake", "--build", tree, f"--target={target}", silent=True)
-            complete.touch()
+            (tree / "bin").rename(home / name)
             shutil.rmtree(tree)
     return home
 
