@@ -59,7 +59,8 @@ def _prefill(layer: Any, batch: Any, tokens: Tokens) -> Tensor:
         both["snapshot_offsets"] = checkpoint.checkpoint_offsets[rows]
         both["snapshot_indices"] = checkpoint.state_indices[rows]
     inputs = _convolve(layer, tokens, bounds, slots, **both)
-    return ops.chunk_gated_delta_rule(*inputs, **both, **_rule_options(layer, bounds, slots))[0][0]
+    options = both | _rule_options(layer, bounds, slots)
+    return ops.chunk_gated_delta_rule(*inputs, **options)[0][0]
 
 
 def _verify(layer: Any, batch: Any, tokens: Tokens) -> Tensor:
