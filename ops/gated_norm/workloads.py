@@ -43,7 +43,7 @@ class NormBackward(Workload):
     def __init__(self, rows: int, width: int, device: torch.device, **options: bool) -> None:
         names = ("x", "weight", "gate", "eps", "weight_offset")
         forward = dict(zip(names, Norm(rows, width, device, **options).arguments, strict=True))
-        super().__init__(grad_out=torch.randn_like(forward["x"]), **forward)
+        super().__init__(grad_out=torch.randn_like(forward["x"]), **forward, sigmoid=False)
 
     def limit(self) -> Limit:
         # Three tensors, and with a gate five.

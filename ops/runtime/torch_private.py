@@ -4,6 +4,7 @@ A missing one never breaks the import. Either something slower takes its place, 
 that needs it raises.
 """
 
+import copy
 import inspect
 import traceback
 from collections.abc import Callable, Iterator
@@ -123,6 +124,13 @@ def version_of(tensor: Tensor) -> int:
 
 def own_parameters(layer: nn.Module) -> dict[str, Any]:
     return layer._parameters
+
+
+def sharing_all_but_parameters(layer: nn.Module) -> nn.Module:
+    """A shallow copy, in which a parameter can be replaced without changing `layer`."""
+    twin = copy.copy(layer)
+    twin._parameters = dict(layer._parameters)
+    return twin
 
 
 def own_buffers(layer: nn.Module) -> dict[str, Any]:

@@ -21,7 +21,9 @@ stored = []
 for family in sys.argv[2:]:
     config = AutoConfig.for_model(family, **SIZES, **(V4 if family == "deepseek_v4" else QWEN))
     for dtype in (torch.float32, torch.float16):
-        model = prefillkit.patch(AutoModelForCausalLM.from_config(config, dtype=dtype).eval())
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
         prompt = torch.randint(50, (1, 20))
         stored.append((model, prompt, model(prompt).logits))
+        # It has run, as a user's has. More tokens would call a private kernel that is gone.
+        prefillkit.patch(model)(prompt[:, :3])
 torch.save(stored, sys.argv[1])

@@ -4,11 +4,8 @@ alone, it would miss those that a wrapper makes, or that share their module's na
 import importlib as _importlib
 import inspect as _inspect
 
-#: They are left out of `__all__`.
-_LAZY = {
-    "": ["Int8Config", "PrefixCache", "forward_branches"],
-    ".distributed": ["MtpDraft", "generate_speculative"],
-}
+#: The previous release leaves them out of `__all__`.
+_LAZY = {".distributed": ["MtpDraft", "generate_speculative"]}
 
 for _suffix in ("", ".ops", ".ops.reference", ".compat", ".distributed"):
     _module = _importlib.import_module(f"prefillkit{_suffix}")

@@ -41,7 +41,8 @@ def declared(folder, header):
 
 def test_every_header_is_where_it_was_and_declares_what_it_did():
     old_ops = source_of() / "ops"
-    headers = [path.relative_to(old_ops) for path in old_ops.glob("*/abi.h")]
+    public = (path for path in old_ops.glob("*/abi.h") if "pk_private_" not in path.read_text())
+    headers = [path.relative_to(old_ops) for path in public]
     assert headers
     for header in (*headers, "runtime/cpu_abi.h"):
         assert not declared(old_ops, header) - declared(OPS, header), header

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ import transformers
 
 import prefillkit
 from prefillkit.models import versions
+from prefillkit.ops.runtime.library import cpu
+from prefillkit.ops.runtime.library.selection import backend_for
 from tests.models.qwen3_5 import tiny
 from tests.models.qwen3_5.tiny import CLOSE, logits
 
@@ -68,8 +72,13 @@ def fused_calls(call):
 
 
 def largest_allocation(call):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        call()
+    """A kernel's workspace counts only past 16 MiB, which is more than its bounded rounds take."""
+    own = mock.patch.object(backend_for(torch.device("cpu")), "_kept", threading.local())
+    with own, mock.patch.object(cpu, "_KEPT_BYTES", 16 << 20):
+        with torch.profiler.profile():  # Which replays nothing, so this makes the workspace.
+            prefillkit.ops.causal_attention(*torch.ones(3, 1, 1, 1, 16))
+        with torch.profiler.profile(profile_memory=True) as profile:
+            call()
     return max(event.nbytes() for event in profile.profiler.kineto_results.events())
 
 

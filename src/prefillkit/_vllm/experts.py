@@ -1,6 +1,5 @@
 """vLLM's routed experts, grouped, with their gather, gate and sum fused. Its router still runs."""
 
-import copy
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from vllm.model_executor.layers.fused_moe import (
 
 from ..models.linear.dense import kernel_is_faster
 from ..ops.linear import routed_experts
+from ..ops.runtime.torch_private import sharing_all_but_parameters
 from .probes import random, require_close
 
 NAME = "expert"
@@ -71,8 +71,7 @@ def check(layer: Any, config: Any, compares: bool) -> None:
     x, choices = random(3, width, dtype=dtype), torch.tensor([[0, 1], [1, 0], [0, 1]]).int()
 
     def total(method: Any) -> Any:
-        tiny = copy.copy(layer)
-        tiny._parameters = dict(layer._parameters)
+        tiny = sharing_all_but_parameters(layer)
         for name in ("w13_weight", "w2_weight"):
             weight = random(2, *getattr(layer, name).shape[1:], dtype=dtype) * width**-0.5
             setattr(tiny, name, nn.Parameter(weight, requires_grad=False))

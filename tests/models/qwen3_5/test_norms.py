@@ -78,12 +78,14 @@ def test_a_global_hook_sees_the_activation():
     assert mlp.act_fn in seen
 
 
-def test_another_gate_activation_is_kept():
+@pytest.mark.parametrize(("activation", "tolerance"), [("sigmoid", 1e-5), ("gelu", 0)])
+def test_another_gate_activation_is_kept(activation, tolerance):
+    """The kernel has the first, and the second runs the stock code."""
     norms = [layer.linear_attn.norm for layer in layers()]
     x, gate = torch.randn(2, 3, len(norms[0].weight))
     for norm in norms:
-        norm.activation = "sigmoid"
-    assert torch.equal(*(norm(x, gate) for norm in norms))
+        norm.activation = activation
+    torch.testing.assert_close(*(norm(x, gate) for norm in norms), rtol=tolerance, atol=0)
 
 
 def test_another_librarys_forward_is_kept():
