@@ -105,7 +105,8 @@ def _paged(k: Tensor, v: Tensor, keys: list[int], size: int) -> tuple[Tensor, Te
     width = -(-max(keys) // size) + 1
     table = torch.randperm(len(keys) * width, dtype=torch.int32).view(len(keys), width)
     pools = torch.full((2, table.numel(), size, *k.shape[1:]), torch.nan)
-    for pages, own in zip(table, torch.stack([k, v])[:, : sum(keys)].split(keys, 1), strict=True):
+    both = torch.stack([k, v])[:, : sum(keys)]
+    for pages, own in zip(table, both.split_with_sizes(keys, 1), strict=True):
         places = torch.arange(own.shape[1])
         pools[:, pages[places // size], places % size] = own
         pages[-(-len(places) // size) :] = -1
