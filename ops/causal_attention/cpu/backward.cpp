@@ -18,9 +18,6 @@ namespace {
 
 using Backward = pk_causal_attention_backward_args;
 
-// Half the forward pass's, since each row has five buffers here and two there.
-constexpr int kTaskRows = 128;
-
 // For each KV head and each kPanel of D, every key: the prefix's, and then each row's of the batch.
 // So a product's sums go to one run of memory.
 class KeySums {
@@ -64,6 +61,9 @@ class KeySums {
 template <class Words>
 class alignas(kCacheLine) TaskGradients {
  public:
+  // Each row has five buffers, which together about fill L2.
+  static constexpr int kTaskRows = 128 * Words::kValues;
+
   void run(const Task& task, const Backward& b, const KeySums& grad_k, const KeySums& grad_v,
            Turn turn) {
     const Attention& a = task.a;
@@ -196,9 +196,14 @@ class alignas(kCacheLine) TaskGradients {
     const int count = block.count;
     for (int d = 0; d < a.k.shape[3]; d += kPanel) {
       float* const first = sums.at(task.kv_head, d, 0);
+      // The sums outgrow L2, so each panel asks for the next. The last asks for the next block's.
+      const bool is_last = d + kPanel >= a.k.shape[3];
+      const float* const later =
+          sums.at(task.kv_head, is_last ? 0 : d + kPanel, is_last ? count : 0);
       multiply<Words>(left, right[d / kPanel], round_up(count, 2), ceil_div(task.rows, kValues),
                       lookahead, [&](F32 sum, int key, int lane) PK_INLINE_LAMBDA {
                         if (key == count) return;
+                        prefetch_line(later + offsets[key] + lane);
                         float* at = first + offsets[key] + lane;
                         store(at, load(at) + sum);
                       });
@@ -236,6 +241,8 @@ class BackwardJob {
   }
 
  private:
+  static constexpr int kTaskRows = TaskGradients<Words>::kTaskRows;
+
   void clear(const Worker& worker) const {
     grad_k_.clear(worker);
     grad_v_.clear(worker);
