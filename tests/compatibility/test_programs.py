@@ -14,7 +14,10 @@ import pytest
 from ci.previous_release import source_of
 
 #: The changes for which the changelog gives an upgrade step.
-INTENDED = {("prefillkit_distributed_generate_speculative", "PARAMETER_CHANGED_DEFAULT")}
+INTENDED = {
+    (f"prefillkit_distributed_{name}", "PARAMETER_CHANGED_DEFAULT")
+    for name in ("generate_speculative", "parallelize", "from_pretrained")
+}
 #: What keeps an example short.
 ARGUMENTS = {
     "deepseek_v4_prefill.py": ["--tokens=64", "--mtp"],
