@@ -17,6 +17,8 @@ _VERSION_SENSITIVE_TESTS = (
     "tests/models/test_same_values.py",
     "tests/models/patching",
     "tests/models/qwen3_5",
+    "tests/models/prefixes",
+    "tests/models/quantizing",
     "tests/models/deepseek_v4/test_layers.py",
     "tests/ops/test_torch_library.py",
     "tests/ops/test_replay.py",
