@@ -34,7 +34,7 @@ from prefillkit.ops.sparse_attention.workloads import SparseAttention
 from prefillkit.ops.transpose_quant.workloads import Quantisation
 
 from . import compiled, llama_cpp, vllm, vllm_deepseek
-from .checks import Absent, Peer
+from .peer import Absent, Peer
 
 CPU = torch.device("cpu")
 THREADS = 2

@@ -13,7 +13,7 @@ from prefillkit.ops.gated_norm.workloads import Norm
 from prefillkit.ops.runtime.gating.workload import HEAD_DIM
 from prefillkit.ops.transpose_quant.workloads import Quantisation
 
-from .checks import Peer
+from .peer import Peer
 
 
 def normalised_heads(c: Tensor, key_dim: int) -> list[Tensor]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .checks import Absent
+from .peer import Absent
 
 #: It names the folder in which the session `bench` has built llama.cpp.
 _HOME_VARIABLE = "PREFILLKIT_BENCH_LLAMA_CPP"

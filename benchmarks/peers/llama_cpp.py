@@ -6,8 +6,8 @@ from torch import Tensor
 from prefillkit.ops.gated_delta.workloads import DeltaRule
 from prefillkit.ops.index_topk.workloads import Indexer
 
-from .checks import Peer, require_close, require_same_choice
 from .ggml_graph import Graph
+from .peer import Peer, require_close, require_same_choice
 
 
 def delta_rule(work: DeltaRule) -> Peer:

@@ -11,8 +11,8 @@ from prefillkit.ops.conv1d_qkv.workloads import Convolution
 from prefillkit.ops.gated_delta.workloads import DeltaRule, DeltaUpdate
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 
-from .checks import Peer, require_close
 from .compiled import normalised_heads
+from .peer import Peer, require_close
 
 
 def library_name() -> str:

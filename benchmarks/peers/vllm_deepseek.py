@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from prefillkit.ops.index_topk.workloads import Indexer
 from prefillkit.ops.sparse_attention.workloads import SparseAttention
 
-from .checks import Absent, Peer, require_same_choice
+from .peer import Absent, Peer, require_same_choice
 from .vllm import kernels, library_name
 
 #: The rows on a page of the window's cache, and of a ratio-4 layer's.

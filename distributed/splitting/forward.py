@@ -30,7 +30,7 @@ from .obstacles import foreign_changes, name_in, refuse_lost_adapters
 from .pack import Pack, gaps, kept_columns
 from .segments import Segments
 from .tensor_parallel import Sharder
-from .training.gradients import (
+from .training.averaging import (
     CarriedMixers,
     average_gradients,
     averaged,

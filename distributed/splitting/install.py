@@ -14,7 +14,7 @@ from .family import Family, Parallelism, parallelism_of
 from .forward import SplitDecoder
 from .generation import share_generation
 from .tensor_parallel import Sharder
-from .training.gradients import refuse_flat_parameters
+from .training.averaging import refuse_flat_parameters
 
 
 def install(

@@ -18,7 +18,7 @@ from ....ops.runtime.pytorch.checks import check_tensor
 from ...collectives import all_gather
 from ...replica import Replica
 from ..family import replaced_forwards
-from .gradients import average_gradients
+from .averaging import average_gradients
 
 #: Carries down to the decoder which columns have a label to predict.
 SCORED = "prefillkit_scored"
