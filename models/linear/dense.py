@@ -178,15 +178,19 @@ def takes_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _can_reroute(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    if x.is_nested or weight.dim() != 2:
+        return False
+    # First, since a decode step asks this of every Linear.
+    (outputs, inputs), size = weight.shape, x.numel()
+    if size < MIN_ROWS * inputs and size * outputs < _MIN_PRODUCTS:
+        return False
     return (
         _gains(x.dtype)
         and x.dim() > 1
-        and weight.dim() == 2
         and (bias is None or bias.shape == weight.shape[:1])
-        and not x.is_nested
         # With one output, preparing the input takes longer than torch's product.
-        and len(weight) > 1
-        and x.shape[-1] == weight.shape[1] > 0
+        and outputs > 1
+        and x.shape[-1] == inputs > 0
         and _has_rows(x, weight)
         and are_ordinary(*((x, weight) if bias is None else (x, weight, bias)))
     )
@@ -196,9 +200,7 @@ def _has_rows(x: Tensor, weight: Tensor) -> bool:
     rows = x.numel() // x.shape[-1]
     if not _is_read_in_place(weight):
         return rows >= MIN_ROWS and x.dtype in _SLOW_DTYPES
-    if rows >= MIN_ROWS:
-        return True
-    return rows * weight.numel() >= _MIN_PRODUCTS and (rows > 1 or x.dtype == torch.float32)
+    return rows > 1 or x.dtype == torch.float32
 
 
 def _is_read_in_place(weight: Tensor) -> bool:

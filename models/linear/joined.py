@@ -27,10 +27,12 @@ _MIN_JOINED_ROWS = 64
 
 def project(x: Tensor, *linears: nn.Module) -> tuple[Tensor, ...]:
     """`linear(x)` for each. Only neighbours are joined, since a hook between them may change x."""
-    may_join = may_fuse(x) and x.shape[:-1].numel() >= _MIN_JOINED_ROWS
+    is_dense = isinstance(x, Tensor) and not x.is_nested
+    if not (is_dense and x.shape[:-1].numel() >= _MIN_JOINED_ROWS and may_fuse(x)):
+        return tuple([linear(x) for linear in linears])
     outputs: list[Tensor] = []
     while rest := linears[len(outputs) :]:
-        run = _alike(x, rest[: kernels.MOST_JOINED]) if may_join else []
+        run = _alike(x, rest[: kernels.MOST_JOINED])
         outputs += kernels.linears(x, *zip(*run, strict=True)) if len(run) > 1 else [rest[0](x)]
     return tuple(outputs)
 

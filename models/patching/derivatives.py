@@ -24,9 +24,11 @@ def is_exporting() -> bool:
 
 def needs_other_derivatives(*tensors: Tensor) -> bool:
     """Those of forward mode, torch.func or an exported program. The kernels serve none of them."""
-    if is_exporting():
-        return needs_gradients(*tensors)
-    return in_forward_mode() or (torch.is_grad_enabled() and in_torch_func())
+    if in_forward_mode():
+        return True
+    return torch.is_grad_enabled() and (
+        needs_gradients(*tensors) if is_exporting() else in_torch_func()
+    )
 
 
 def differentiable_twice() -> AbstractContextManager[None]:
