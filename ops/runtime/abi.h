@@ -58,7 +58,7 @@ typedef struct pk_context {
   pk_parallel_for parallel_for; /* CPU: null runs on the calling thread */
   int64_t threads;              /* CPU: how many ranges parallel_for runs at once */
   const char* cpu_isa;          /* CPU: null takes PREFILLKIT_CPU_ISA, or else the best level */
-  int64_t trusts_indices;       /* CPU, from ABI 4: non-zero skips the checks on index values */
+  int64_t trusts_indices;       /* from ABI 4: non-zero skips the checks on index values */
 } pk_context;
 
 PK_API int64_t pk_abi_version(void);

@@ -62,6 +62,11 @@ bool predates(const Struct& copy, const int64_t& field) {
   return reinterpret_cast<const char*>(&field) - reinterpret_cast<const char*>(&copy) >= copy.size;
 }
 
+// Whether bad index values are an error. A caller from before ABI 4 never asked for that.
+inline bool checks_indices(const pk_context& context) {
+  return !context.trusts_indices && !predates(context, context.trusts_indices);
+}
+
 // These two give a field that was left zero its default, so that kernels can take it as it is. A
 // caller who means zero sets the field's flag, or has a struct from before the flag.
 template <class Args>

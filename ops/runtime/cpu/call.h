@@ -60,10 +60,7 @@ class Call {
 
   void run() {
     require_workspace(context_, workspace_bytes());
-    if (check_indices_ && !context_.trusts_indices &&
-        !predates(context_, context_.trusts_indices)) {
-      check_indices_(args_);
-    }
+    if (check_indices_ && checks_indices(context_)) check_indices_(args_);
     if (check_always_) check_always_(args_);
     for (phase_ = 0; phase_ < phases_; ++phase_) {
       next_task_ = 0;
