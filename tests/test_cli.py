@@ -13,6 +13,9 @@ from prefillkit import cli
 from prefillkit.bench import command, shapes
 from prefillkit.bench.measure import Measurement
 from prefillkit.bench.shapes import Use
+from prefillkit.ops.causal_attention.workloads import Attention
+from prefillkit.ops.linear.workloads import Linear
+from prefillkit.ops.runtime.gating import workload
 from prefillkit.ops.runtime.gating.uses import shape
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 
@@ -124,3 +127,24 @@ def test_a_baseline_computes_what_the_operator_does(name, monkeypatch):
     leaves = map(torch.utils._pytree.tree_leaves, (ours.run(), plain.plain()))
     results = ([t.float() for t in each if t is not None] for each in leaves)
     torch.testing.assert_close(*results, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("level", "vnni", "amx", "expected"),
+    [
+        ("avx512bf16", True, False, "int8 matmul"),
+        ("avx512", True, True, "fp32 matmul / 4"),
+        ("avx512", False, False, "fp32 matmul"),
+        ("avx2", True, False, "fp32 matmul"),
+    ],
+)
+def test_an_int8_kernels_limit_is_in_its_own_arithmetic(level, vnni, amx, expected, monkeypatch):
+    monkeypatch.setattr(CpuBackend, "isa", level)
+    monkeypatch.setattr(workload, "has_vnni", lambda: vnni)
+    monkeypatch.setattr(workload, "has_amx", lambda: amx)
+    monkeypatch.setattr(workload, "_CPU_SIZE", 32)
+    cpu = torch.device("cpu")
+    for each in (Linear("int8", 2, 64, 64, cpu), Attention(4, 4, (1, 1), cpu, int8=True)):
+        assert each.limit().name == expected
+    # FP4 is stored in the same dtype, and multiplies in floats.
+    assert Linear("fp4", 2, 64, 64, cpu).limit().name in ("bf16 matmul", "fp32 matmul")

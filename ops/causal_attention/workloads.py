@@ -6,7 +6,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..runtime.gating.case import BF16
 from ..runtime.gating.uses import HEADLINE, TIMED, TINY, shape
-from ..runtime.gating.workload import Limit, Workload, copy_limit, cpu_floors, matmul_limit
+from ..runtime.gating.workload import (
+    Limit,
+    Workload,
+    copy_limit,
+    cpu_floors,
+    int8_matmul_limit,
+    matmul_limit,
+)
 from . import causal_attention
 
 
@@ -49,7 +56,10 @@ class Attention(Workload):
             # Reading keys and values moves as much as copying the keys.
             return copy_limit(k)
         seen = k.shape[1] - (q.shape[1] - 1) / 2
-        return matmul_limit(int(self.products * q.numel() * seen), q.device, bf16_dots=True)
+        products = int(self.products * q.numel() * seen)
+        if self.call["int8"]:
+            return int8_matmul_limit(products, q.device)
+        return matmul_limit(products, q.device, bf16_dots=True)
 
 
 class AttentionBackward(Attention):

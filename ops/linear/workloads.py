@@ -6,7 +6,14 @@ import torch
 
 from ..runtime.gating.case import BF16
 from ..runtime.gating.uses import HEADLINE, TIMED, TINY, shape
-from ..runtime.gating.workload import Limit, Workload, copy_limit, cpu_floors, matmul_limit
+from ..runtime.gating.workload import (
+    Limit,
+    Workload,
+    copy_limit,
+    cpu_floors,
+    int8_matmul_limit,
+    matmul_limit,
+)
 from . import linear, reference, round_rows, routed_experts
 from .samples import random_weight
 
@@ -25,9 +32,12 @@ class Linear(Workload):
     ) -> None:
         x = torch.randn(tokens, inputs, dtype=BF16)
         super().__init__(*_on(device, x, *random_weight(format, outputs, inputs)))
+        self._format = format
 
     def limit(self) -> Limit:
         x, weight, _ = self.arguments
+        if self._format == "int8":
+            return int8_matmul_limit(x.numel() * len(weight), x.device)
         return matmul_limit(x.numel() * len(weight), x.device, bf16_dots=True)
 
 

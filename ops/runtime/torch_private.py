@@ -56,6 +56,7 @@ assert_async, grouped_mm = _find("_assert_async"), _find("_grouped_mm")
 int_mm = _find("_int_mm")
 has_avx512 = _find("cpu._is_avx512_supported", lambda: False)
 has_avx512_bf16 = _find("cpu._is_avx512_bf16_supported", lambda: False)
+has_vnni = _find("cpu._is_vnni_supported", lambda: False)
 has_amx = _find("cpu._is_amx_tile_supported", lambda: False)
 
 _dispatch_modes = _find("_C._len_torch_dispatch_stack")

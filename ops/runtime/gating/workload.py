@@ -12,12 +12,14 @@ from torch import Tensor
 
 from ..library.cpu import CpuBackend
 from ..library.selection import backend_for
-from ..torch_private import onednn_linear
+from ..torch_private import has_amx, has_vnni, int_mm, onednn_linear
 from .case import BF16, DTYPE_NAMES, FP32
 
 HEAD_DIM = 128
 RAGGED = [700, 13, 301, 1, 95, 937]
 _BF16_LEVELS = ("avx512bf16", "amx")
+#: Of the square matrices whose product is a limit.
+_CPU_SIZE = 1024
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,30 @@ def matmul_limit(products: int, device: torch.device, *, bf16_dots: bool = False
     uses `bf16_dots` and runs at a level that has them."""
     on_cpu = device.type == "cpu"
     in_fp32 = on_cpu and not (bf16_dots and _level_matches_torchs_bf16(device))
-    size, dtype = 1024 if on_cpu else 8192, FP32 if in_fp32 else BF16
+    size, dtype = _CPU_SIZE if on_cpu else 8192, FP32 if in_fp32 else BF16
     a, b, product = torch.randn(3, size, size, dtype=dtype, device=device)
     call = partial(torch.mm, a, b, out=product)
     if on_cpu and torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         # In fp32, torch.mm is MKL's, which oneDNN beats on AMD's chips.
         call = min(call, partial(onednn_linear, a, b, None), key=_least_seconds)
     return Limit(f"{DTYPE_NAMES[dtype]} matmul", call, products / size**3)
+
+
+def int8_matmul_limit(products: int, device: torch.device) -> Limit:
+    """The same for a kernel that multiplies bytes, four to a lane where the level has their dot
+    product. Without one it multiplies 16-bit integers, at about the rate of fp32."""
+    backend = backend_for(device)
+    level = backend.isa if isinstance(backend, CpuBackend) else ""
+    uses_vnni = level in ("avx512", *_BF16_LEVELS) and has_vnni()
+    if uses_vnni and not has_amx():
+        a, b = torch.randint(-127, 128, (2, _CPU_SIZE, _CPU_SIZE), dtype=torch.int8)
+        call = min(partial(int_mm, a, b), partial(int_mm, a, b.T), key=_least_seconds)
+        return Limit("int8 matmul", call, products / _CPU_SIZE**3)
+    floats = matmul_limit(products, device)
+    if uses_vnni or level == "neon":
+        # torch's int8 matmul uses other instructions there.
+        return Limit(f"{floats.name} / 4", floats.call, floats.factor / 4)
+    return floats
 
 
 def _level_matches_torchs_bf16(device: torch.device) -> bool:
