@@ -30,6 +30,7 @@ class View:
     # For queries that are not adjacent, [B, S, 2] each one's range of rows and of entries.
     row_ranges: Tensor | None = None
     entry_ranges: Tensor | None = None
+    chosen: Tensor | None = None  # [B, S, K] in the place of that range, its entries or -1
 
 
 class Queries:
@@ -67,8 +68,8 @@ def attend(
     """The input of `o_b_proj`. With no queries it still calls `choose`, which may exchange."""
     (batch, length, _), config = queries.hidden.shape, attention.config
     rows, valid, window = _window(view, length)
-    entries, visible, chosen = view.streams.get("compressor"), None, None
-    if entries is not None:
+    entries, visible, chosen = view.streams.get("compressor"), None, view.chosen
+    if entries is not None and chosen is None:
         indexer, rate = attention.compressor.indexer, attention.compressor.compress_rate
         visible = _visible_entries(view, rate)
         # In training, its projections draw for dropout even if every entry is then chosen.

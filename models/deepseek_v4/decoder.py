@@ -5,13 +5,22 @@ from typing import Any
 import torch
 
 from ..patching.arguments import unknown_arguments
+from ..patching.branches import Branches
 from ..patching.call import Call
 from ..patching.chunks import can_cut, run_in_chunks
 from ..patching.decoder import DecoderStandIn
 from ..patching.layout import Layout
+from .branches import least_trunk
 from .chunks import chunk_size
 from .layers import reason_for_stock
-from .masks import has_compressors, obstacle_to_sparse, packed_masks, sparse_masks
+from .masks import (
+    BRANCHES,
+    are_sparse,
+    has_compressors,
+    obstacle_to_sparse,
+    packed_masks,
+    sparse_masks,
+)
 
 #: Its cache keeps the last columns, tokens or not.
 COUNTS_PADDING = "DeepSeek-V4's sliding window"
@@ -28,7 +37,16 @@ class SparseDecoder(DecoderStandIn):
         # A caller's own mask sets the window itself.
         return None if call.has_prepared_mask else COUNTS_PADDING
 
+    def least_trunk(self, call: Call) -> int | None:
+        return None if self.cannot_pack(call, Layout()) else least_trunk(self.layer)
+
+    def branch_masks(self, call: Call, row: Branches) -> dict[str, Any]:
+        counts = torch.arange(row.text + 1, device=row.bounds.device)[None]
+        return sparse_masks(call) | {BRANCHES: row, "compression": counts}
+
     def run_batch(self, call: Call, layout: Layout) -> Any:
+        if are_sparse(call.mask):
+            return self.stock(**call.given)
         if isinstance(call.mask, torch.Tensor) and call.mask.ndim == 2:
             call = call.changed(attention_mask=call.mask != 0)
         if layout.starts is not None:

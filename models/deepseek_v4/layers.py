@@ -5,6 +5,7 @@ The decoder has vetted their keywords. Given other masks than its own, they run 
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.masking_utils import create_sliding_window_causal_mask
 
@@ -13,8 +14,10 @@ from ..patching.modules import hook_reads_results, is_hooked, is_stock
 from ..patching.pickles import moved_names
 from ..patching.stand_in import StandIn, forward_attribute
 from .attention import Queries, View, attend, skipped_modules
+from .branches import attend_branches
 from .connections import run_layer
-from .masks import OFFSETS, PADDING, WINDOW, are_sparse
+from .masks import BRANCHES, OFFSETS, PADDING, WINDOW, are_sparse
+from .norms import Rotation
 from .streams import extend_stream, kv_rows, packed_stream, streams_of
 
 __getattr__ = moved_names(__name__)
@@ -35,7 +38,8 @@ class SparseAttention(StandIn):
             return self.stock(*args, **kwargs)
         layer, masks = self.layer, kwargs["attention_mask"]
         hidden, cache, offsets = kwargs["hidden_states"], kwargs.get("cache"), masks.get(OFFSETS)
-        if offsets is None and (reason := reason_for_stock(layer, hidden)):
+        is_vetted = offsets is not None or BRANCHES in masks
+        if not is_vetted and (reason := reason_for_stock(layer, hidden)):
             self.fall_back(reason)
             dense = create_sliding_window_causal_mask(
                 layer.config, hidden, masks[PADDING], cache, layer_idx=layer.layer_idx
@@ -44,22 +48,49 @@ class SparseAttention(StandIn):
             return self.stock(*args, **kwargs | {"attention_mask": masks})
 
         rotation = kwargs["position_embeddings"][layer.rope_layer_type]
-        queries = Queries(layer, hidden, rotation)
-        rows = _extend_window(layer, hidden, rotation, cache)
-        modules, counts = streams_of(layer), None
-        if offsets is not None:
-            streams = {name: packed_stream(each, hidden, offsets) for name, each in modules.items()}
-        else:
-            mask: Any = masks.get("compression")
-            streams = {
-                n: extend_stream(n, each, hidden, mask, cache) for n, each in modules.items()
-            }
-            counts = mask[:, -(hidden.shape[1] + 1) :] if streams else None
-        if "indexer" in modules:
-            # It has a rope of its own, whose frequencies may follow the positions that it has seen.
-            rotation = modules["indexer"].rotary_emb(hidden, kwargs["position_ids"], "compress")
-        view = View(rows, masks[PADDING], masks[WINDOW], streams, counts, offsets)
-        return layer.o_b_proj(attend(layer, queries, view, rotation)), None
+        run = _attend_to_trunk if BRANCHES in masks else _attend_to_all
+        return layer.o_b_proj(
+            run(layer, hidden, rotation, kwargs["position_ids"], masks, cache)
+        ), None
+
+
+def _attend_to_all(
+    layer: Any, hidden: Tensor, rotation: Rotation, positions: Tensor, masks: Any, cache: Any
+) -> Tensor:
+    queries = Queries(layer, hidden, rotation)
+    view = _view(queries, layer, masks, cache)
+    return attend(layer, queries, view, _index_rotation(layer, hidden, positions) or rotation)
+
+
+def _attend_to_trunk(
+    layer: Any, hidden: Tensor, rotation: Rotation, positions: Tensor, masks: Any, cache: Any
+) -> Tensor:
+    row, index_rotation = masks[BRANCHES], _index_rotation(layer, hidden, positions) or rotation
+    trunk, own = zip(*map(row.cut, (*rotation, *index_rotation)), strict=True)
+    queries = Queries(layer, row.cut(hidden)[0], trunk[:2])
+    text = _view(queries, layer, masks, cache)
+    heads = attend(layer, queries, text, trunk[2:])
+    return torch.cat([heads, attend_branches(layer, hidden, (own[:2], own[2:]), text, row)], 1)
+
+
+def _index_rotation(layer: Any, hidden: Tensor, positions: Tensor) -> Rotation | None:
+    """The indexer has its own rope, whose frequencies may follow the positions that it has seen."""
+    indexer = streams_of(layer).get("indexer")
+    return indexer and indexer.rotary_emb(hidden, positions, "compress")
+
+
+def _view(queries: Queries, layer: Any, masks: Any, cache: Any) -> View:
+    """What they see, once the cache has taken their tokens."""
+    hidden, offsets = queries.hidden, masks.get(OFFSETS)
+    rows = _extend_window(layer, hidden, queries.rotation, cache)
+    modules, counts = streams_of(layer), None
+    if offsets is not None:
+        streams = {name: packed_stream(each, hidden, offsets) for name, each in modules.items()}
+    else:
+        mask: Any = masks.get("compression")
+        streams = {n: extend_stream(n, each, hidden, mask, cache) for n, each in modules.items()}
+        counts = mask[:, -(hidden.shape[1] + 1) :] if streams else None
+    return View(rows, masks[PADDING], masks[WINDOW], streams, counts, offsets)
 
 
 def reason_for_stock(attention: Any, *inputs: Tensor) -> str | None:

@@ -17,6 +17,8 @@ PADDING = "prefillkit_padding"
 WINDOW = "prefillkit_window"
 #: [B, new] each token's offset in its sequence, if they are packed.
 OFFSETS = "prefillkit_offsets"
+#: The `Branches` of a row that holds a trunk and its branches.
+BRANCHES = "prefillkit_branches"
 
 
 def has_compressors(config: Any) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..rope import depends_on_length
 from .arguments import unknown_arguments
+from .branches import Branches
 from .call import Call, by_name, positional_names
 from .fallbacks import Fallbacks
 from .layout import Layout
@@ -55,6 +56,14 @@ class DecoderStandIn(StandIn):
 
     def cannot_skip_gaps(self, call: Call, layout: Layout) -> str | None:
         """Why padding between a sequence's tokens would change the later ones."""
+        raise NotImplementedError
+
+    def least_trunk(self, call: Call) -> int | None:
+        """How much of a text must share a row with its branches. None if the layers cannot."""
+        raise NotImplementedError
+
+    def branch_masks(self, call: Call, row: Branches) -> dict[str, Any]:
+        """The `attention_mask` of such a row."""
         raise NotImplementedError
 
     def run_batch(self, call: Call, layout: Layout) -> Any:

@@ -21,6 +21,7 @@ _KINDS = {
     "decoder": "qwen3_5.decoder:FusedDecoder",
     "gated delta": "qwen3_5.linear_attention:FusedForward",
     "attention": "qwen3_5.full_attention:FusedAttention",
+    "n-grams": "qwen3_5.ngrams:BranchingNgrams",
     "norm": "qwen3_5.norms:FusedNorm",
     "plain norm": "qwen3_5.norms:FusedPlainNorm",
     "gated norm": "qwen3_5.norms:FusedGatedNorm",

@@ -1,18 +1,16 @@
 """Several continuations of one text, which runs once."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..caches import CACHE_KEYWORD
+from ..patching.branches import Branches
 from ..patching.call import Call
-from ..patching.stand_in import fallbacks_of
+from ..patching.stand_in import fallbacks_of, stand_in_of
 from ..plain_values import as_flag, check_token_ids
-from ..qwen3_5.decoder import takes_branches
-from ..qwen3_5.masks import branch_masks
 from .forks import fork
 from .subject import language_model, no_rows, why_not_shared
 
@@ -42,18 +40,24 @@ def forward_branches(
         return []
     decoder, filled = inner.get_decoder(), [each[None] for each in branches if len(each)]
     prefix = prefix_ids[None]
-    is_joined = takes_branches(Call(decoder, {"input_ids": prefix}))
+    family: Any = stand_in_of(decoder)
+    call = Call(decoder, {"input_ids": prefix})
+    least = family.least_trunk(call)
     reason = why_not_shared(model)
-    if not is_joined and _is_checkpointed(decoder):
+    if least is None and _is_checkpointed(decoder):
         reason = reason or "gradient checkpointing, which takes no cache"
     if reason:
         fallbacks_of(decoder).tell(f"prefillkit runs a prefix for each branch because of {reason}")
     if reason or not filled:
         rows = [_alone(model, prefix, each[None]) for each in branches]
         return rows if include_last else [each[1:] for each in rows]
-    last, *found = (
-        _joined(model, decoder, prefix, filled) if is_joined else _forked(model, prefix, filled)
-    )
+    if least is None:
+        last, *found = _forked(model, prefix, filled)
+    else:
+        is_whole = decoder.training or _is_checkpointed(decoder)
+        trunk = len(prefix_ids) if is_whole else min(len(prefix_ids), max(least, _TRUNK))
+        row = Branches.of(len(prefix_ids), trunk, [each.shape[1] for each in filled], prefix.device)
+        last, *found = _joined(model, prefix, filled, row, family.branch_masks(call, row))
     rows = [found.pop(0) if len(each) else last[:0] for each in branches]
     return [torch.cat([last, each]) for each in rows] if include_last else rows
 
@@ -89,24 +93,22 @@ def _alone(model: Any, prefix: Tensor, branch: Tensor) -> Tensor:
     return logits
 
 
-def _joined(model: Any, decoder: Any, prefix: Tensor, branches: list[Tensor]) -> list[Tensor]:
+def _joined(
+    model: Any, prefix: Tensor, branches: list[Tensor], row: Branches, masks: object
+) -> list[Tensor]:
     """The logits of the prefix's last token, and then each branch's, from one row."""
-    length, sizes = prefix.shape[1], [each.shape[1] for each in branches]
-    is_whole, options = decoder.training or _is_checkpointed(decoder), {}
-    cached = 0 if is_whole else max(length - _TRUNK, 0)
+    cached, options = row.text - row.trunk, {"attention_mask": masks}
     if cached:
         first = _run(model, prefix[:, :cached], no_rows(prefix), use_cache=True)
         options[CACHE_KEYWORD] = first[CACHE_KEYWORD]
-    if getattr(decoder.config, "output_router_logits", False):
+    if getattr(language_model(model).get_decoder().config, "output_router_logits", False):
         # The routers' loss reads the mask, and nobody would get that loss.
         options["output_router_logits"] = False
-    row = torch.cat([prefix[:, cached:], *branches], 1)
-    positions = [torch.arange(cached, length), *(torch.arange(size) + length for size in sizes)]
-    bounds = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=row.device)
-    options["attention_mask"] = branch_masks(Call(decoder, {}), length - cached, bounds)
-    options["position_ids"] = torch.cat(positions)[None].to(row.device)
-    logits = _run(model, row, sum(sizes) + 1, use_cache=False, **options).logits
-    return list(logits[0].split([1, *sizes]))
+    positions = torch.arange(cached, row.text, device=prefix.device), row.positions()
+    options["position_ids"] = torch.cat(positions)[None]
+    tokens = torch.cat([prefix[:, cached:], *branches], 1)
+    logits = _run(model, tokens, sum(row.sizes) + 1, use_cache=False, **options).logits
+    return list(logits[0].split([1, *row.sizes]))
 
 
 def _forked(model: Any, prefix: Tensor, branches: list[Tensor]) -> list[Tensor]:

@@ -39,7 +39,7 @@ def allow_int8(layer: nn.Module, allowed: bool) -> None:
 def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, reach: Reach) -> Tensor:
     """q is [B, T, H, D], and k and v are [B, S, Hkv, D], ending with the queries' own."""
     if not has_kernel(layer, q, k, v) or _torch_is_faster(q):
-        return _attend_in_torch(partial(_sdpa, layer), q, k, v, reach)
+        return _attend_in_torch(partial(sdpa, layer), q, k, v, reach)
     shape, bounds = q.shape, reach.bounds
     valid = None if reach.valid is None else reach.valid[:, -k.shape[1] :]
     if bounds is not None:
@@ -118,7 +118,7 @@ def _attend_one(
         yield sdpa(q[:, begin - past : end - past], k[:, keys], v[:, keys], mask)
 
 
-def _sdpa(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+def sdpa(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
     if not q.is_cpu:
         # Given grouped heads, a GPU may fall back to its plain kernel, which stores every score.

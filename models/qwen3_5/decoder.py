@@ -9,6 +9,7 @@ from torch import nn
 from transformers.masking_utils import create_masks_for_generate
 
 from ..patching.arguments import unknown_arguments
+from ..patching.branches import Branches
 from ..patching.call import Call
 from ..patching.chunks import can_cut, run_in_chunks
 from ..patching.decoder import DecoderStandIn
@@ -20,10 +21,19 @@ from ..patching.stand_in import lost_stand_in, restore_stand_in, stand_in_of
 from ..patching.tokenwise import is_blind_to_cuts
 from ..patching.tracing import is_opaque, may_hold
 from ..patching.wrappers import is_sharded
+from .branches import lead_of
 from .chunks import chunk_size
 from .classes import is_mixer
 from .linear_attention import reason_for_stock, stock_heeds_packing
-from .masks import LINEAR, has_indexer, packed_masks, reaches, takes_reaches, understands_reaches
+from .masks import (
+    LINEAR,
+    branch_masks,
+    has_indexer,
+    packed_masks,
+    reaches,
+    takes_reaches,
+    understands_reaches,
+)
 
 #: Enough rows for the matmuls, and few enough that their square is cheap.
 _GROUP_TOKENS = 512
@@ -65,6 +75,15 @@ class FusedDecoder(DecoderStandIn):
         has_gap = call.tokens.shape[1] > 1 or may_hold(~layout.valid[:, -2:])  # type: ignore[index]
         return _unfused(call) if has_gap else None
 
+    def least_trunk(self, call: Call) -> int | None:
+        if _unfused(call) or not understands_reaches(call, Layout()):
+            return None
+        leads = list(map(lead_of, self.layer.layers.modules()))
+        return None if None in leads else max([1, *filter(None, leads)])
+
+    def branch_masks(self, call: Call, row: Branches) -> dict[str, Any]:
+        return branch_masks(call, row)
+
     def run_batch(self, call: Call, layout: Layout) -> Any:
         is_long_pack = layout.starts is not None and call.tokens.shape[1] > _GROUP_TOKENS
         if is_long_pack and not takes_reaches(call, layout) and _is_better_in_groups(call):
@@ -85,15 +104,6 @@ class FusedDecoder(DecoderStandIn):
         elif call.positions is None and layout.valid is not None and not call.has_prepared_mask:
             changes["position_ids"] = layout.positions()[:, -call.tokens.shape[1] :]
         return self.stock(**call.given | changes | {"attention_mask": _masks(call, layout)})
-
-
-def takes_branches(call: Call) -> bool:
-    """Whether every layer can run a text and its branches as one row."""
-    return (
-        isinstance(stand_in_of(call.decoder), FusedDecoder)
-        and not (has_indexer(call) or _unfused(call))
-        and understands_reaches(call, Layout())
-    )
 
 
 def _unfused(call: Call) -> str | None:

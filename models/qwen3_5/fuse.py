@@ -13,6 +13,7 @@ from .classes import NORM_STAND_INS, has_own_matmuls, is_attention, is_decoder, 
 from .decoder import FusedDecoder
 from .full_attention import FusedAttention
 from .linear_attention import FusedForward
+from .ngrams import BranchingNgrams, is_ngrams
 from .self_check import check_attention, check_mixers, check_norms
 
 __getattr__ = moved_names(__name__)
@@ -31,6 +32,8 @@ def fuse(model: nn.Module, strict: bool = False) -> None:
             FusedAttention.install(module, fallbacks)
         elif stand_in := NORM_STAND_INS.get(class_name(module)):
             stand_in.install(module, fallbacks)
+        elif is_ngrams(module):
+            BranchingNgrams.install(module)
         elif has_own_matmuls(module):
             if all(parameter.is_cpu for parameter in module.parameters()):
                 is_experts = class_name(module).endswith("Experts")

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ... import ops
-from ..patching.classes import stock_class
+from ..patching.branches import Branches, in_turn
+from ..patching.classes import class_name, stock_class
+from ..patching.modules import can_skip
 from .heads import Rotation, rotate_heads
 
 
@@ -17,22 +19,74 @@ def counts_tokens(indexer: Any) -> bool:
     return hasattr(_modelling(indexer), "prepare_compression_groups")
 
 
+def can_skip_indexer(attention: Any) -> bool:
+    return can_skip(attention.indexer, class_name(attention).replace("Attention", "QSAIndexer"))
+
+
 @torch.no_grad()
 def choose_tokens(
     indexer: Any, hidden: Tensor, rotation: Rotation, counts: Tensor, cache: Any
 ) -> Tensor | None:
     """[B, T, K] columns, with -1 for none. None if the budget covers all that each query sees."""
-    (batch, length), size = hidden.shape[:2], indexer.compress_ratio
-    heads = indexer.index_qk_proj(hidden).unflatten(2, (-1, indexer.index_head_dim))
+    heads = _project(indexer, hidden)
     keys = _block_keys(indexer, heads[:, :, -1], rotation, counts, cache)
-    if keys.shape[1] <= (most := indexer.token_budget // size):
+    return _choose(indexer, heads, rotation, keys, counts)
+
+
+@torch.no_grad()
+def choose_in_branches(
+    indexer: Any, hidden: Tensor, rotation: Rotation, counts: Tensor, cache: Any, row: Branches
+) -> tuple[Tensor | None, Tensor | None]:
+    """The same for a trunk, and for its branches, whose columns follow the text's end to end."""
+    size, inputs = indexer.compress_ratio, (_project(indexer, hidden), *rotation)
+    heads, cos, sin = (row.cut(each)[0] for each in inputs)
+    keys = _block_keys(indexer, heads[:, :, -1], (cos, sin), counts, cache)
+    for_trunk = _choose(indexer, heads, (cos, sin), keys, counts)
+    if (row.text + max(row.sizes)) // size <= indexer.token_budget // size:
+        return for_trunk, None
+
+    # A branch's first block starts with the text's last tokens.
+    blocks, lead = divmod(row.text, size)
+    branches = list(zip(*(row.led_in(each, lead) for each in inputs), strict=True))
+    own = [
+        _block_keys(indexer, x[:, :, -1], (cos, sin), torch.arange(x.shape[1] + 1)[None], None)
+        for x, cos, sin in branches
+    ]
+    parts, every = [], torch.arange(row.text + max(row.sizes) + 1)[None]
+    for seen, branch, before in zip(
+        in_turn(keys[:, :blocks], own), branches, row.bounds, strict=False
+    ):
+        heads, cos, sin = (each[:, lead:] for each in branch)
+        counts = every[:, : row.text + heads.shape[1] + 1]
+        columns: Any = _choose(indexer, heads, (cos, sin), seen, counts, always=True)
+        parts.append(columns + before * (columns >= row.text))
+    return for_trunk, torch.cat(parts, 1)
+
+
+def _project(indexer: Any, hidden: Tensor) -> Tensor:
+    """[B, T, heads + 1, D] the queries, and last the key."""
+    heads: Tensor = indexer.index_qk_proj(hidden).unflatten(2, (-1, indexer.index_head_dim))
+    return heads
+
+
+def _choose(
+    indexer: Any,
+    heads: Tensor,
+    rotation: Rotation,
+    keys: Tensor,
+    counts: Tensor,
+    always: bool = False,
+) -> Tensor | None:
+    (batch, length), size = heads.shape[:2], indexer.compress_ratio
+    most = indexer.token_budget // size
+    if keys.shape[1] <= most and not always:
         return None
     counts = counts.view(batch, -1)
     steps = counts[:, -length - 1 :].diff()
     seen = counts[:, -length:] * (steps > 0)
     # The counts jump where a packed sequence starts.
     first, end = ((seen - 1) * (steps > 1)).cummax(1).values // size, seen // size
-    if (end - first).max() <= most:
+    if (end - first).max() <= most and not always:
         return None
 
     def columns_of(ranks: Tensor) -> Tensor:

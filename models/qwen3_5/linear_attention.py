@@ -14,6 +14,7 @@ from ...ops.runtime.pytorch.checks import FLOATS
 from .. import caches
 from ..bounds import bounds_of
 from ..patching.arguments import unknown_arguments
+from ..patching.branches import Branches
 from ..patching.call import by_name
 from ..patching.derivatives import differentiable_twice, is_exporting, needs_other_derivatives
 from ..patching.layout import Layout
@@ -25,7 +26,6 @@ from .branches import mix_branches
 from .kernel_limits import kernel_refusal
 from .mixer import ACTIVATIONS, Tokens, as_one_row, convolution_options, gate_options, mix
 from .padding import convolve_over_gaps, has_gaps, with_shut_gates
-from .reach import Reach
 
 _POSITIONAL = ("hidden_states", "cache", "attention_mask")
 #: Without both, the stock layer lets packed sequences run together, or raises.
@@ -61,7 +61,7 @@ class FusedForward(StandIn):
         if bounds is None and numbers is not None:
             bounds = bounds_of(numbers)
         valid = None
-        if isinstance(mask := given.get("attention_mask"), Reach):
+        if isinstance(mask := given.get("attention_mask"), Branches):
             with differentiable_twice():
                 return mix_branches(self.layer, hidden, mask, cache)
         if mask is not None:

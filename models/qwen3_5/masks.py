@@ -1,6 +1,7 @@
 """What a decoder's attention layers get as their masks."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ...ops.runtime.torch_private import own_modules
 from .. import caches
 from ..backends import runs_cpu_kernels
 from ..patching.arguments import unknown_arguments
+from ..patching.branches import Branches
 from ..patching.call import Call
 from ..patching.derivatives import needs_other_derivatives
 from ..patching.layout import Layout
@@ -69,10 +71,10 @@ def reaches(call: Call, layout: Layout) -> dict[str, Reach]:
     }
 
 
-def branch_masks(call: Call, trunk: int, bounds: Tensor) -> dict[str, Reach]:
-    """For every kind of layer, on a row of a trunk and its branches."""
-    kinds = call.config.layer_types
-    return {kind: Reach(None, bounds, _window(call, kind), trunk=trunk) for kind in kinds}
+def branch_masks(call: Call, row: Branches) -> dict[str, Any]:
+    counts = torch.arange(row.text + 1)[None] if has_indexer(call) else None
+    reach = partial(Reach, counts=counts, branches=row)
+    return {kind: reach(window=_window(call, kind)) for kind, _ in _kinds(call)} | {LINEAR: row}
 
 
 def packed_masks(call: Call, layout: Layout) -> dict[str, Tensor]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..patching.branches import Branches
+
 
 @dataclass(frozen=True)
 class Reach:
@@ -19,8 +21,8 @@ class Reach:
     used: int | None = None
     #: transformers' mask for Qwen4's indexer: how many tokens come before each column.
     counts: Tensor | None = None
-    #: How many tokens lead the row, which its sequences all continue. `bounds` count from there.
-    trunk: int = 0
+    #: Those of a row that holds a trunk and its branches. `counts` then ends with the trunk.
+    branches: Branches | None = None
 
     def dense(self, batch: int, queries: int, keys: int, device: torch.device) -> Tensor:
         """[B or 1, 1, queries, keys]"""

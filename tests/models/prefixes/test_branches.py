@@ -1,5 +1,7 @@
 """Each branch gets the logits and the gradients that it gets alone after the prefix."""
 
+from unittest import mock
+
 import peft
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch
 import prefillkit
 from prefillkit import FallbackWarning, forward_branches
 from prefillkit.models.prefixes import branches
+from prefillkit.models.qwen3_5 import attend
+from prefillkit.models.qwen3_5.indexer import counts_tokens
 from tests.models.patching.test_packing import DYNAMIC_ROPE, with_images
 from tests.models.qwen3_5.tiny import assert_same_gradients, gradients, logits
 from tests.models.tiny import (
@@ -14,8 +18,6 @@ from tests.models.tiny import (
     assert_close,
     build,
     ids,
-    largest_allocation,
-    needs_deepseek,
     patched,
     seeing,
 )
@@ -29,9 +31,19 @@ def short_trunk(monkeypatch):
     monkeypatch.setattr(branches, "_TRUNK", 2)
 
 
+def only(*names):
+    return [each for each in FAMILIES if each.values[0] in names]
+
+
 def alone(model, prefix=PREFIX):
     rows = (torch.cat([prefix, each])[None] for each in BRANCHES)
     return [logits(model, row, use_cache=False)[0, len(prefix) - 1 :] for row in rows]
+
+
+def skip_unless_joined(model):
+    indexers = [each for each in model.modules() if type(each).__name__.endswith("QSAIndexer")]
+    if not all(map(counts_tokens, indexers)):
+        pytest.skip("this transformers' indexer runs its own code")
 
 
 def assert_same(model, reference, prefix=PREFIX):
@@ -75,21 +87,60 @@ def test_lora_under_checkpointing(reentrant):
     assert_same(tuned(patched()), tuned(build()))
 
 
-def test_the_prefix_runs_once_and_its_keys_are_not_copied():
-    model, counts = patched().train(), []
+@pytest.mark.parametrize("family", only("LaraMini", "Qwen4", "Qwen4Moe", "DeepseekV4"))
+@torch.no_grad()
+def test_texts_and_branches_that_end_anywhere_in_a_block(family):
+    changes = {
+        "LaraMini": {"head_dim": 24},  # Which the kernel does not take.
+        "Qwen4Moe": {"indexer_budget": 16, "indexer_n_heads": 32},
+    }.get(family, {})
+    model, reference = patched(family, **changes), build(family, **changes)
+    own = [ids(length, seed=length) for length in (3, 37, 1, 16)]
+    for length in (2, 15, 32, 65):
+        rows = (torch.cat([ids(length), each])[None] for each in own)
+        expected = [logits(reference, row, use_cache=False)[0, length:] for row in rows]
+        with mock.patch.object(attend, "QUERY_TILE", 20):
+            assert_close(forward_branches(model, ids(length), own), expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_prefix_runs_once_and_its_keys_are_not_copied(family):
+    model, counts = patched(family).train(), []
     model.model.embed_tokens.register_forward_hook(lambda _, x, __: counts.append(x[0].numel()))
-    prefix, many = ids(600), list(ids(50, 2))
-    largest = largest_allocation(lambda: forward_branches(model, prefix, many))
-    assert counts == [700] and largest < 50 * 600 * 32 * 4 / 2
+    skip_unless_joined(model)
+
+    def saved(prefix, count):
+        sizes = {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            kept = forward_branches(model, ids(prefix), list(ids(count, 2)))
+        assert kept[0].requires_grad
+        return sum(sizes.values())
+
+    # What more branches keep for the backward pass hardly depends on the text's length.
+    short, long = (saved(length, 12) - saved(length, 2) for length in (64, 256))
+    assert counts == [88, 68, 280, 260] and long < 1.25 * short
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
-@needs_deepseek
+@pytest.mark.parametrize("family", only("Qwen4", "Qwen4Moe", "DeepseekV4"))
+def test_checkpointing_shares_the_prefix(family):
+    model = patched(family).train()
+    skip_unless_joined(model)
+    model.gradient_checkpointing_enable()
+    assert_same(model, build(family).train())
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
 def test_checkpointing_that_drops_the_cache_runs_the_prefix_for_each_branch():
-    model = patched("DeepseekV4", strict=False).train()
+    model = patched(strict=False, attn_implementation="eager").train()
     model.gradient_checkpointing_enable()
     with pytest.warns(FallbackWarning, match="gradient checkpointing"):
-        assert_same(model, build("DeepseekV4").train())
+        assert_same(model, build().train())
 
 
 @torch.no_grad()

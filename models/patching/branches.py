@@ -1,0 +1,66 @@
+"""One row that holds the end of a text, its trunk, and then branches that each continue the text.
+
+Nothing passes between layers but the row, so this works under checkpointing too. A cache, if there
+is one, has the text before the trunk, and is of no use afterwards.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Branches:
+    """It is what the layers get as their mask."""
+
+    #: The tokens of the whole text, and how many of them lead the row.
+    text: int
+    trunk: int
+    sizes: tuple[int, ...]
+    #: [branches + 1] int32, counted from the end of the trunk, on the tokens' device.
+    bounds: Tensor
+
+    @classmethod
+    def of(cls, text: int, trunk: int, sizes: Sequence[int], device: torch.device) -> "Branches":
+        bounds = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)
+        return cls(text, trunk, tuple(sizes), bounds)
+
+    def bool(self) -> Tensor:
+        """Qwen4's decoder asks its mask which columns are tokens. All are."""
+        return self.bounds.new_ones((), dtype=torch.bool)
+
+    def cut(self, row: Tensor) -> tuple[Tensor, Tensor]:
+        """The trunk's columns of a [1, T, ...] row, and all the branches'."""
+        trunk, branches = row.split_with_sizes([self.trunk, row.shape[1] - self.trunk], 1)
+        return trunk, branches
+
+    def each(self, branches: Tensor) -> Sequence[Tensor]:
+        return branches.split_with_sizes(self.sizes, 1)
+
+    def led_in(self, row: Tensor, count: int) -> list[Tensor]:
+        """Each branch of a row that ends with them, after the `count` columns before the first."""
+        own = sum(self.sizes)
+        lead, branches = row[:, -(count + own) :].split_with_sizes([count, own], 1)
+        return [torch.cat([lead, each], 1) for each in self.each(branches)]
+
+    def numbers(self) -> Tensor:
+        """[the branches' tokens] the branch of each."""
+        places = torch.arange(sum(self.sizes), dtype=torch.int32, device=self.bounds.device)
+        return torch.searchsorted(self.bounds[1:], places, right=True)
+
+    def positions(self) -> Tensor:
+        """[the branches' tokens] the position of each."""
+        places = torch.arange(sum(self.sizes), device=self.bounds.device)
+        return places - self.bounds[self.numbers()] + self.text
+
+
+def in_turn(shared: Tensor, own: Sequence[Tensor]) -> Iterator[Tensor]:
+    """`cat([shared, each], 1)` for each, in the same memory, so one ends when the next begins."""
+    memory = torch.cat([shared, max(own, key=lambda each: each.shape[1])], 1).detach()
+    for each in own:
+        end = shared.shape[1] + each.shape[1]
+        memory[:, shared.shape[1] : end] = each.detach()
+        yield memory[:, :end]
