@@ -25,9 +25,12 @@ def _refusal(
     routed: object, device: torch.device, entries: tuple[EntryPoint, ...], **call: Hashable
 ) -> str | None:
     try:
-        backend = selection.backend_for(device)
-        reasons = [each.absence(backend) or each.refusal(backend.name, **call) for each in entries]
-        reason = next(filter(None, reasons), None) or backend.unfit(device)
+        served = [(each, each.backend(device)) for each in entries]
+        reasons = (
+            each.absence(backend) or each.refusal(backend.name, **call) or backend.unfit(device)
+            for each, backend in served
+        )
+        reason = next(filter(None, reasons), None)
     except (RuntimeError, ValueError) as error:  # The plugin is missing, or does not load.
         reason = str(error)
     return f"the kernels on {device}: {reason}" if reason else None

@@ -32,7 +32,7 @@ class Result:
 
 def judge(case: Case, trial: Trial, target: Target) -> Result:
     names = case.name, case.operator, target.name
-    declared = case.is_for(target.backend.name)
+    declared = target.takes(case)
     try:
         with target.running():
             share = trial(target.device)

@@ -10,9 +10,10 @@ import torch
 from prefillkit.bench.shapes import SHAPES, Use, names_for
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
-from prefillkit.ops.runtime.library.selection import load_backend, route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import load_backend, load_triton, route_cpu_tensors
 from prefillkit.ops.runtime.pytorch.entry_point import entry_points
 
+from .cases import Case
 from .report import GateError
 
 _BACKENDS = ("cpu", "cuda", "ascend")
@@ -31,13 +32,24 @@ class Target:
     def emulated(cls, name: str, backend: Backend) -> "Target":
         return cls(name, backend, torch.device("cpu"), "emulated")
 
+    @property
+    def triton(self) -> Backend | None:
+        """What runs the Triton kernels beside the backend, if anything does."""
+        return load_triton() if self.device.type == "cuda" else self.backend.triton
+
+    def takes(self, case: Case) -> bool:
+        return case.is_for(self.backend.name) or (bool(self.triton) and case.is_for("triton"))
+
+    def _calls(self) -> int:
+        return self.backend.calls + (self.triton.calls if self.triton else 0)
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Send calls to this target, and fail unless it served at least one."""
-        before = self.backend.calls
+        before = self._calls()
         with route_cpu_tensors(self.backend) if self.device.type == "cpu" else nullcontext():
             yield
-        if self.backend.calls == before:
+        if self._calls() == before:
             raise GateError(f"no call reached {self.backend.path.name}")
 
 

@@ -1,13 +1,14 @@
-"""The hyper-connections' registered operators, and their calls into the CPU library."""
+"""The hyper-connections' registered operators, and their calls into a backend."""
 
 import torch
 from torch import Tensor
 
+from ..runtime.library.limits import Takes
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 
-COLLAPSE = EntryPoint("pk_private_hyper_collapse", __file__)
-EXPAND = EntryPoint("pk_private_hyper_expand", __file__)
+COLLAPSE = EntryPoint("pk_private_hyper_collapse", __file__, triton=Takes())
+EXPAND = EntryPoint("pk_private_hyper_expand", __file__, triton=Takes())
 
 
 def _allocate_collapsed(streams: Tensor, projection: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from ..runtime.library.limits import Takes
 from ..runtime.pytorch import indices
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from ..runtime.pytorch.replay import on_every_call
 
-ENTRY = EntryPoint("pk_index_topk", __file__)
+ENTRY = EntryPoint("pk_index_topk", __file__, triton=Takes())
 
 
 def _allocate(q: Tensor, k: int) -> Tensor:

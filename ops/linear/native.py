@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.library.limits import Takes
 from ..runtime.pytorch.checks import FLOATS
 from ..runtime.pytorch.entry_point import EntryPoint
 from ..runtime.pytorch.registration import register
 from . import on_torch, reference
 
-LINEAR = EntryPoint("pk_private_linear", __file__)
-EXPERTS = EntryPoint("pk_private_routed_experts", __file__)
+_PACKED = "fp8", "fp4"
+LINEAR = EntryPoint("pk_private_linear", __file__, triton=Takes(format=_PACKED))
+_STACKED = Takes(format=_PACKED, without=("addresses",))
+EXPERTS = EntryPoint("pk_private_routed_experts", __file__, triton=_STACKED)
 ROUNDING = EntryPoint("pk_private_round_rows", __file__)
 _MOST_INT8_INPUTS = 1 << 17
 _STACKS = "gate", "up", "down", "gate_scale", "up_scale", "down_scale"

@@ -7,5 +7,6 @@ from types import ModuleType
 
 def of_each_operator(pattern: str) -> list[ModuleType]:
     """Import the modules in the operators' folders whose names match."""
-    paths = sorted(Path(__file__).parents[1].glob(f"*/{pattern}.py"))
-    return [import_module(f"..{path.parent.name}.{path.stem}", __name__) for path in paths]
+    root = Path(__file__).parents[1]
+    paths = (path.relative_to(root).with_suffix("") for path in root.glob(f"*/{pattern}.py"))
+    return [import_module(f"..{'.'.join(path.parts)}", __name__) for path in sorted(paths)]

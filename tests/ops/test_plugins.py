@@ -60,7 +60,9 @@ def test_a_plugin_serves_the_operators_that_it_has(install):
     with route_cpu_tensors(backend):
         with pytest.raises(ValueError, match=r"lacks .* causal_conv1d_qkv.* -U prefillkit-cu13"):
             ops.causal_conv1d_qkv(**conv_call())
-        with pytest.raises(ValueError, match=r"index_topk has no cuda kernel; it runs on cpu$"):
+        with pytest.raises(
+            ValueError, match=r"index_topk has no cuda kernel; it runs on cpu and triton$"
+        ):
             ops.index_topk(**topk_call())
 
 
@@ -89,9 +91,12 @@ def test_doctor_says_what_a_plugin_takes(install, monkeypatch, capsys):
 def test_the_manual_says_what_is_declared():
     manual = (Path(__file__).parents[2] / "docs/operators.md").read_text()
     for name, entry in entry_points().items():
-        cells = (str(entry.takes.get(backend, "no kernel")) for backend in ("cuda", "ascend"))
+        cells = [str(entry.takes.get(backend, "no kernel")) for backend in ("cuda", "ascend")]
+        if "triton" in entry.takes:
+            cells[0] = f"Triton: {entry.takes['triton']}"
         row = f"| `{name}` | {' | '.join(cells)} |"
-        assert row in manual or (len(entry.takes) == 1 and name not in ops.__all__)
+        in_a_plugin = {"cuda", "ascend"} & set(entry.takes)
+        assert row in manual or not (in_a_plugin or name in ops.__all__)
 
 
 def test_doctor_prints_the_custom_opp_path_of_a_plugin_that_does_not_load(install, capsys):

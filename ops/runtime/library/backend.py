@@ -20,6 +20,8 @@ class Backend:
 
     #: Rows of activations that do not start on a multiple of this many bytes are copied.
     row_alignment = 1
+    #: What runs the Triton kernels while CPU tensors are routed to this backend, if anything.
+    triton: "Backend | None" = None
 
     def __init__(self, path: Path) -> None:
         self.path = path

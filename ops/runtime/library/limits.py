@@ -4,7 +4,7 @@ import torch
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 HALVES = FLOATS[:2]
-_Allowed = tuple[torch.dtype, ...] | int | range
+_Allowed = tuple[torch.dtype | str, ...] | int | range
 
 
 class Takes:
@@ -18,7 +18,7 @@ class Takes:
         dtypes: tuple[torch.dtype, ...] = FLOATS,
         *,
         without: tuple[str, ...] = (),
-        **sizes: int | range,
+        **sizes: _Allowed,
     ) -> None:
         self._without = without
         self._allowed: dict[str, _Allowed] = {"dtype": dtypes, **sizes}

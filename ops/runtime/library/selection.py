@@ -6,6 +6,7 @@ from functools import cache
 
 import torch
 
+from ..triton.backend import TritonBackend
 from .ascend import load_ascend
 from .backend import Backend
 from .cpu import CpuBackend
@@ -30,10 +31,14 @@ def load_backend(device_type: str) -> Backend:
     return _LOADERS[device_type]()
 
 
-def backend_for(device: torch.device) -> Backend:
+load_triton = cache(TritonBackend)
+
+
+def backend_for(device: torch.device, *, in_triton: bool = False) -> Backend:
+    """`in_triton` says that the operator's GPU kernel is Triton's, and not the plugin's."""
     if routing[0] is not None and device.type == "cpu":
-        return routing[0]
-    return load_backend(device.type)
+        return (in_triton and routing[0].triton) or routing[0]
+    return load_triton() if in_triton and device.type == "cuda" else load_backend(device.type)
 
 
 def host_reads(tensor: torch.Tensor) -> bool:

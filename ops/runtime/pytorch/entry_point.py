@@ -22,7 +22,8 @@ class EntryPoint:
     """The entry point `name`, from the abi.h that lies beside the file `module`.
 
     `operator` is the function that calls it, if that has another name. The CPU takes every call,
-    and `accelerators` are the other backends that have a kernel.
+    and `accelerators` are the other backends that have a kernel. "triton" serves CUDA tensors in
+    the plugin's place, from the operator's folder of that name.
     """
 
     def __init__(self, name: str, module: str, operator: str = "", **accelerators: Takes) -> None:
@@ -34,6 +35,10 @@ class EntryPoint:
             field: (kind, getattr(self.struct, field).offset)
             for field, kind, *_ in self.struct._fields_
         }
+
+    def backend(self, device: torch.device) -> Backend:
+        """The one that a call on this device goes to."""
+        return backend_for(device, in_triton="triton" in self.takes)
 
     def refusal(self, backend: str, **call: object) -> str | None:
         """Why the backend of this name refuses a call with this dtype and these sizes, if so."""
@@ -54,7 +59,7 @@ class EntryPoint:
 
         Indices are uploaded, and the tensors named in `rows` are copied if their layout needs that.
         """
-        backend = backend_for(device)
+        backend = self.backend(device)
         if reason := self.absence(backend):
             raise ValueError(f"{backend.name} backend: {reason}")
         args = self.struct(ctypes.sizeof(self.struct))
