@@ -251,6 +251,13 @@ def _chunk() -> Iterator[tuple[str, Delta]]:
     yield "padding-slot-0", Delta((20,) * 5, states="pool", slots=(0, 3, -1, 0, 2), pad_slot_id=0)
     yield "bf16-beyond-fp16-range", Delta((100,), value_magnitude=1e6, state_magnitude=1e6)
     yield "bf16-below-fp16-range", Delta((100,), value_magnitude=1e-9, state_magnitude=1e-9)
+    # The outputs are scaled to fit fp16. The state, or what a token writes to it, does not.
+    half = Delta((100,), dtype=FP16, scale=1e-3)
+    yield "fp16-state-beyond-range", replace(half, state_magnitude=1e6)
+    yield (
+        "fp16-state-beyond-range-faint-keys",
+        replace(half, l2norm=True, key_magnitude=1e-3, value_magnitude=5e3),
+    )
     for dtype, name in DTYPE_NAMES.items():
         forked = Delta(FORKED_LENGTHS, dtype=dtype, states="pool", slots=FORKED_SLOTS, forks=FORKS)
         yield f"{name}-snapshots", replace(forked, v_first=dtype == FP16, state_dtype=dtype)

@@ -33,3 +33,17 @@ def faulty(build, kernel, pattern, replacement, mode=Mode.CHECK_RACES):
     ]
     assert changed != entries, "the fault was not planted"
     return EmulatedGpu(build, H100, mode, ".entry ".join([head, *changed]))
+
+
+def with_context(gpu, **fields):
+    """As a C caller that sets these fields of its context."""
+    usual = gpu.context
+
+    def context(device):
+        made = usual(device)
+        for name, value in fields.items():
+            setattr(made, name, value)
+        return made
+
+    gpu.context = context
+    return gpu

@@ -96,6 +96,7 @@ uint64_t run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, Memor
     warp.registers.resize(kernel.registers);
     for (const auto& [value, number] : kernel.constants) warp.registers[number].fill(value);
     warp.registers[kBlockThreads].fill(threads);
+    warp.registers[kGridBlocks].fill(blocks);
     std::iota(warp.registers[kThreadIndex].begin(), warp.registers[kThreadIndex].end(), w * kLanes);
   }
   uint64_t steps = 0;

@@ -50,7 +50,7 @@ struct Instruction {
   std::string text;
 };
 
-enum SpecialRegister { kThreadIndex, kBlockIndex, kBlockThreads, kSpecialRegisters };
+enum SpecialRegister { kThreadIndex, kBlockIndex, kBlockThreads, kGridBlocks, kSpecialRegisters };
 
 struct Parameter {
   size_t offset, size;

@@ -9,15 +9,27 @@
 namespace emulator {
 namespace {
 
+// The only function that a kernel may call. Its first argument is the message.
+void fail_assertion(Warp& warp, const Instruction& instruction) {
+  const uint64_t message = warp.operand(instruction, 0)[std::countr_zero(warp.active)];
+  throw Fault(std::string("device-side assertion: ") + reinterpret_cast<const char*>(message));
+}
+
 const Operations& known_operations() {
   static const Operations operations = [] {
     Operations all = {{"bra", {nullptr, Flow::kBranch}},
                       {"bra.uni", {nullptr, Flow::kBranch}},
                       {"bar.sync", {nullptr, Flow::kBarrier}},
+                      {"call.uni", {fail_assertion}},
+                      {"trap", {[](Warp&, const Instruction&) { throw Fault("a trap"); }}},
                       {"ret", {nullptr, Flow::kExit}}};
     add_arithmetic(all);
     add_collectives(all);
     add_transfers(all);
+    // A call's parameters are held as registers, and an address is a base and an offset.
+    all["st.param.b64"] = all["st.param.b32"] = {
+        [](Warp& w, const Instruction& i) { w.set(w.operand(i, 0), w.operand(i, 2)); }};
+    all["cvta.global.u64"] = all["mov.u64"];
     return all;
   }();
   return operations;
@@ -57,9 +69,16 @@ class Parser {
       if (accept(".version") || accept(".target") || accept(".address_size")) {
         take();
       } else if (accept(".extern")) {
-        expect(".shared");
-        dynamic_shared_.insert(variable().name);
+        if (accept(".func")) {
+          expect("__assertfail");
+          while (take() != ")") continue;
+        } else {
+          expect(".shared");
+          dynamic_shared_.insert(variable().name);
+        }
         expect(";");
+      } else if (accept(".global")) {
+        string_constant();
       } else if (accept(".section")) {
         while (take() != "}") continue;
       } else if (!accept(".visible")) {
@@ -112,9 +131,22 @@ class Parser {
     return v;
   }
 
+  // For an assertion's message. It is outside every allocation, so no kernel can read it.
+  void string_constant() {
+    static std::set<std::string> kept;
+    const std::string name = variable().name;
+    std::string text;
+    for (expect("="), expect("{"); !accept("}"); accept(",")) text += char(std::stoi(take()));
+    expect(";");
+    strings_[name] = kept.insert(text).first->c_str();
+  }
+
   Kernel entry() {
     kernel_ = {take()};
-    registers_ = {{"%tid.x", kThreadIndex}, {"%ctaid.x", kBlockIndex}, {"%ntid.x", kBlockThreads}};
+    registers_ = {{"%tid.x", kThreadIndex},
+                  {"%ctaid.x", kBlockIndex},
+                  {"%ntid.x", kBlockThreads},
+                  {"%nctaid.x", kGridBlocks}};
     declared_ = {};
     labels_ = {};
     jumps_ = {};
@@ -158,6 +190,8 @@ class Parser {
     } else if (accept(".shared")) {
       const Variable v = variable();
       registers_[v.name] = constant(v.place(kernel_.static_shared_bytes));
+    } else if (accept(".param")) {
+      registers_[variable().name] = kernel_.registers++;
     } else if (accept(".pragma")) {
       take();
     } else {
@@ -183,6 +217,7 @@ class Parser {
 
     if (result.operation.flow == Flow::kBranch) jumps_[kernel_.code.size()] = take();
     if (result.operation.flow == Flow::kBarrier) return expect("0"), result;
+    if (opcode == "call.uni") expect("__assertfail"), expect(","), expect("(");
     while (peek() != ";") {
       if (accept("[")) {
         result.operands.push_back(operand());
@@ -191,7 +226,7 @@ class Parser {
       } else if (opcode.starts_with("shfl.") && accept("|")) {
         // Whether the source lane was in range. It goes last, so the others keep their places.
         second_result_ = operand();
-      } else if (!accept(",") && !accept("{") && !accept("}")) {
+      } else if (!accept(",") && !accept("{") && !accept("}") && !accept(")")) {
         result.operands.push_back(operand());
       }
     }
@@ -203,6 +238,7 @@ class Parser {
     const std::string word = take();
     if (const auto known = registers_.find(word); known != registers_.end()) return known->second;
     if (dynamic_shared_.contains(word)) return constant(kDynamicSharedBase);
+    if (strings_.contains(word)) return constant(reinterpret_cast<uint64_t>(strings_[word]));
     if (word.starts_with("0f")) return constant(std::stoull(word.substr(2), nullptr, 16));
     if (std::isdigit(word[0]) || word[0] == '-') {
       size_t used = 0;
@@ -223,6 +259,7 @@ class Parser {
   std::vector<std::string> tokens_;
   size_t at_ = 0;
   std::set<std::string> dynamic_shared_;
+  std::map<std::string, const char*> strings_;
 
   // Of the kernel that is being read.
   Kernel kernel_;

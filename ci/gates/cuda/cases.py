@@ -19,6 +19,7 @@ SPLIT = {
     "batched": Delta((768,) * 2, heads=1, batched=True, states="none"),
     "identical-keys": Delta((800,), heads=1, gates="identical-keys"),
     "extreme": Delta((800,), heads=1, gates="extreme", dtype=FP16),
+    "fp16-beyond-range": Delta((800,), heads=1, dtype=FP16, scale=1e-3, state_magnitude=1e6),
     "size-72-200": Delta((800,), 1, 1, 72, 200),
 }
 

@@ -9,7 +9,7 @@
 //
 // A second, slower kernel takes what the first cannot: fp32 input, odd sizes, unaligned rows.
 #include "../../runtime/cuda/memory.cuh"
-#include "../../runtime/cuda/tiles.cuh"
+#include "../../runtime/cuda/slots.cuh"
 #include "../validate.h"
 
 namespace pk::cuda::conv {
@@ -35,6 +35,7 @@ struct Params {
   int64_t normed_channels;
   uint32_t strips;
   uint32_t tiles;
+  uint32_t checked_slots;
 };
 
 // One warp's share of the call.
@@ -49,6 +50,7 @@ struct Work : Tile {
 
 PK_DEVICE Work find_work(const Params& p) {
   const pk_conv1d_qkv_args& a = p.a;
+  check_slots(a.cache_indices, p.checked_slots, 1, a.conv_states.shape[0], a.pad_slot_id);
   // The shuffle tells the compiler that lanes agree, so it keeps what follows in uniform registers.
   const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   const uint32_t tile = blockIdx.x / p.strips * kWarps + warp;
@@ -326,7 +328,12 @@ void run(const pk_conv1d_qkv_args& a, const pk_context& context) {
   auto* kernel = !vector                    ? convolve_any
                  : a.x.dtype == PK_BFLOAT16 ? convolve<PK_BFLOAT16>
                                             : convolve<PK_FLOAT16>;
-  const Params params = {a, tiling, normed, uint32_t(strips), uint32_t(tiling.count())};
+  const Params params = {a,
+                         tiling,
+                         normed,
+                         uint32_t(strips),
+                         uint32_t(tiling.count()),
+                         slots_to_check(context, a.cache_indices, 1)};
   device.launch(kernel, params, ceil_div(tiling.count(), kWarps) * strips, kThreads);
 }
 

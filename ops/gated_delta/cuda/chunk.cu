@@ -105,7 +105,13 @@ class ChunkCall {
   template <int kDtype>
   void launch() const {
     auto* records = static_cast<Record*>(context_.workspace);
-    ChunkParams p = {a_, float(a_.scale), chunks_, segments_, records, maps()};
+    ChunkParams p = {a_,
+                     float(a_.scale),
+                     chunks_,
+                     segments_,
+                     records,
+                     maps(),
+                     slots_to_check(context_, a_.state_indices, 1)};
     const int64_t key_heads = a_.q.shape[2], columns = a_.v.shape[3];
     const int64_t warps_per_chunk = key_heads * ceil_div(heads() / key_heads, kHeadsPerWarp);
     device_.launch(prepare<kDtype>, p, chunks_.count() * warps_per_chunk, kWarp);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../../runtime/cuda/memory.cuh"
-#include "../../runtime/cuda/tiles.cuh"
+#include "../../runtime/cuda/slots.cuh"
 #include "../validate.h"
 
 namespace pk::cuda::delta {

@@ -37,6 +37,7 @@ struct ChunkParams {
   // Absent unless sequences are split. [segment, Hv, kKeySize, kKeySize + V], with the rows
   // innermost: a segment's M, then its B, which the link replaces by the state that it starts from.
   pk_tensor maps;
+  uint32_t checked_slots;
 };
 
 // One head's matrix within a [.., Hv, K, V] tensor.

@@ -143,6 +143,7 @@ __global__ void __launch_bounds__(kWarp, kResidentPrepareBlocks)
   __shared__ Products products;
   __shared__ TokenFactors tokens[kChunk];
   const pk_gated_delta_args& a = p.a;
+  check_slots(a.state_indices, p.checked_slots, 1, a.states.shape[0], a.pad_slot_id);
   const uint32_t heads = a.v.shape[2], key_heads = a.q.shape[2], group = heads / key_heads;
   const uint32_t parts = ceil_div(group, kHeadsPerWarp);
   const uint32_t number = blockIdx.x / (parts * key_heads);

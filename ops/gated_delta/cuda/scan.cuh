@@ -4,6 +4,10 @@
 // is already an operand of the next product, so nothing of the state passes through shared memory
 // and warps never wait for each other's results. They share only the inputs, which arrive by
 // cp.async two chunks ahead, at one barrier a chunk.
+//
+// Tensor cores read S, R and U R in the inputs' dtype, and in fp16 any of them may overflow. That
+// always shows in U R, before the state has changed. The rule is linear in a column's S and V, so
+// that column is then scaled down and the chunk done again.
 #pragma once
 
 #include "../../runtime/cuda/mma.cuh"
@@ -73,6 +77,12 @@ PK_DEVICE void copy_record(Record& to, const Record* from) {
 using Sums = float[kChunk / 8][4];
 using Operands = uint32_t[kChunk / 16][4];
 
+// What this lane's two columns are multiplied by during a chunk, and the inverses: powers of two.
+struct ColumnScales {
+  float down[2] = {1, 1};
+  float up[2] = {1, 1};
+};
+
 // K S and Q S.
 template <int kDtype, bool kOutputs>
 PK_DEVICE void read_state(Sums& recalled, Sums& out, const State& state, const Stage& stage) {
@@ -100,7 +110,7 @@ PK_DEVICE float2 factor_pair(const float (&factors)[kChunk], int group) {
 // R = V - diag(a) K S.
 template <int kDtype>
 PK_DEVICE void find_residual(Operands& residual, const Sums& recalled, const Stage& stage,
-                             int column) {
+                             int column, const ColumnScales& scales) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     uint32_t v[4];
@@ -110,8 +120,9 @@ PK_DEVICE void find_residual(Operands& residual, const Sums& recalled, const Sta
       const int group = 2 * half + i / 2;
       const float2 a = factor_pair(stage.record.key_factor, group);
       const float* pair = &recalled[group][i % 2 * 2];
-      residual[half][i] = pack(kDtype, fmaf(-a.x, pair[0], unpack(kDtype, v[i], 0)),
-                               fmaf(-a.y, pair[1], unpack(kDtype, v[i], 1)));
+      const float down = scales.down[i % 2];
+      residual[half][i] = pack(kDtype, fmaf(-a.x, pair[0], down * unpack(kDtype, v[i], 0)),
+                               fmaf(-a.y, pair[1], down * unpack(kDtype, v[i], 1)));
     }
   }
 }
@@ -131,22 +142,64 @@ PK_DEVICE void mix_tokens(Sums& sums, const Triangle& matrix, const Operands& re
   }
 }
 
-// S = decay * S + K^T U R.
+// U R.
 template <int kDtype>
-PK_DEVICE void advance_state(State& state, const Operands& residual, const Stage& stage) {
-  Sums written = {};
-  mix_tokens<kDtype>(written, stage.record.to_state, residual);
-  const float decay = stage.record.decay[0];
-#pragma unroll
-  for (int i = 0; i < kKeySize / 2; ++i) state[i / 4][i % 4] *= decay;
+PK_DEVICE void find_written(Operands& written, const Operands& residual, const Record& record) {
+  Sums sums = {};
+  mix_tokens<kDtype>(sums, record.to_state, residual);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    uint32_t w[4], k[4];
-    to_operand<kDtype>(w, written[2 * half], written[2 * half + 1]);
+    to_operand<kDtype>(written[half], sums[2 * half], sums[2 * half + 1]);
+  }
+}
+
+template <int kCount>
+PK_DEVICE void scale_columns(float (&sums)[kCount][4], const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) sums[i / 4][i % 4] *= factors[i / 2 % 2];
+}
+
+// Scales down the columns whose fp16 U R is not finite, and says whether there were any. One that
+// no scale mends had a NaN or an infinity in its inputs.
+PK_DEVICE bool shrink_overflowed(State& state, ColumnScales& scales, const Operands& written) {
+  constexpr float kStep = 0x1p8f, kMostScale = 0x1p112f;
+  // Adding one to an exponent of all ones carries into the sign.
+  constexpr uint32_t kExponents = 0x7c007c00, kOnes = 0x04000400, kSigns = 0x80008000;
+  uint32_t carries[2] = {};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) carries[i % 2] |= (written[i / 4][i % 4] & kExponents) + kOnes;
+  uint32_t lanes[2];
+#pragma unroll
+  for (int c = 0; c < 2; ++c) {
+    lanes[c] = __ballot_sync(kAllLanes, (carries[c] & kSigns) && scales.up[c] < kMostScale);
+  }
+  if (!(lanes[0] | lanes[1])) return false;
+
+  float factors[2];
+#pragma unroll
+  for (int c = 0; c < 2; ++c) {
+    // Four neighbouring lanes share a column.
+    const bool overflowed = lanes[c] >> (lane_index() & ~3) & 0xf;
+    factors[c] = overflowed ? 1 / kStep : 1;
+    scales.down[c] *= factors[c];
+    scales.up[c] *= overflowed ? kStep : 1;
+  }
+  scale_columns(state, factors);
+  return true;
+}
+
+// S = decay * S + K^T U R.
+template <int kDtype>
+PK_DEVICE void advance_state(State& state, const Operands& written, const Stage& stage) {
+  const float decay = stage.record.decay[0];
+  scale_columns(state, {decay, decay});
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
 #pragma unroll
     for (int step = 0; step < kKeySize / 16; ++step) {
+      uint32_t k[4];
       load_matrices_transposed(k, down_first(stage.k, 16 * half, 16 * step));
-      multiply<kDtype>(&state[2 * step], w, k);
+      multiply<kDtype>(&state[2 * step], written[half], k);
     }
   }
 }
@@ -161,6 +214,30 @@ PK_DEVICE void finish_output(Sums& out, const Operands& residual, const Record& 
     for (int i = 0; i < 4; ++i) out[group][i] *= i % 2 ? b.y : b.x;
   }
   mix_tokens<kDtype>(out, record.to_output, residual);
+}
+
+template <int kDtype, bool kOutputs>
+PK_DEVICE void run_chunk(State& state, Sums& out, const Stage& stage, int column) {
+  constexpr bool kMayOverflow = kDtype == PK_FLOAT16;
+  ColumnScales scales;
+  Operands written;
+  int attempts = 0;
+  do {
+    Sums recalled = {};
+    Operands residual;
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i) out[i / 4][i % 4] = 0;
+    read_state<kDtype, kOutputs>(recalled, out, state, stage);
+    find_residual<kDtype>(residual, recalled, stage, column, scales);
+    if constexpr (kOutputs) finish_output<kDtype>(out, residual, stage.record);
+    find_written<kDtype>(written, residual, stage.record);
+    ++attempts;
+  } while (kMayOverflow && shrink_overflowed(state, scales, written));
+  advance_state<kDtype>(state, written, stage);
+  if (attempts > 1) {
+    scale_columns(state, scales.up);
+    scale_columns(out, scales.up);
+  }
 }
 
 // Transposes the output through the warp's own part of `tile`, and stores 16 bytes a lane.
@@ -253,12 +330,8 @@ PK_DEVICE void scan_segment(StatePairs& pairs, const ChunkParams& p, const Tile&
     free = current;
     current = current + 1 == kStages ? 0 : current + 1;
 
-    Sums recalled = {}, out = {};
-    Operands residual;
-    read_state<kDtype, kOutputs>(recalled, out, state, stage);
-    find_residual<kDtype>(residual, recalled, stage, column);
-    if constexpr (kOutputs) finish_output<kDtype>(out, residual, stage.record);
-    advance_state<kDtype>(state, residual, stage);
+    Sums out;
+    run_chunk<kDtype, kOutputs>(state, out, stage, column);
     if constexpr (kOutputs) {
       store_output<kDtype>(to, a.out.stride[1], tokens, columns - column, out, stage.v, column);
       to += kChunk * a.out.stride[1];

@@ -21,6 +21,7 @@ struct UpdateParams {
   pk_gated_delta_args a;
   float scale;
   Tiling sequences;
+  uint32_t checked_slots;
 };
 
 // A lane's pieces of the state. Neighbouring lanes, and `values`, follow the innermost axis.
@@ -131,6 +132,8 @@ template <bool kVFirst>
 __global__ void __launch_bounds__(kUpdateWarps* kWarp, kResidentUpdateBlocks)
     update(const __grid_constant__ UpdateParams p) {
   const pk_gated_delta_args& a = p.a;
+  const int64_t slot_columns = a.slot_per_token ? a.state_indices.shape[1] : 1;
+  check_slots(a.state_indices, p.checked_slots, slot_columns, a.states.shape[0], a.pad_slot_id);
   const uint32_t heads = a.v.shape[2];
   const uint32_t slices = ceil_div(uint32_t(a.v.shape[3]), kUpdateWarps * kWarpColumns);
   const int head = blockIdx.x / slices % heads;
@@ -138,7 +141,6 @@ __global__ void __launch_bounds__(kUpdateWarps* kWarp, kResidentUpdateBlocks)
   Tile rest = p.sequences.find(blockIdx.x / (slices * heads));
   if (!rest.exists || rest.length == 0) return;
 
-  const int64_t slot_columns = a.slot_per_token ? a.state_indices.shape[1] : 1;
   const auto slot_at = [&](int64_t slot_column) {
     if (slot_column >= slot_columns) return kPadding;
     return pool_slot(a.state_indices, rest.sequence, slot_column, a.states.shape[0], a.pad_slot_id);
@@ -163,7 +165,8 @@ __global__ void __launch_bounds__(kUpdateWarps* kWarp, kResidentUpdateBlocks)
 
 void run_update(const pk_gated_delta_args& a, const pk_context& context) {
   const Device device(context);
-  const UpdateParams p = {a, float(a.scale), Tiling(a.cu_seqlens, a.v, a.v.shape[1] + 1)};
+  const UpdateParams p = {a, float(a.scale), Tiling(a.cu_seqlens, a.v, a.v.shape[1] + 1),
+                          slots_to_check(context, a.state_indices, a.state_indices.shape[1])};
   const int64_t slices = ceil_div(a.v.shape[3], kUpdateWarps * kWarpColumns);
   device.launch(a.states.stride[2] == 1 ? update<true> : update<false>, p,
                 p.sequences.count() * a.v.shape[2] * slices, kUpdateWarps * kWarp);
