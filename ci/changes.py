@@ -17,7 +17,7 @@ _REACH = (
     (("ops/*cases.py", "ops/*/workloads.py", "ops/runtime/gating/*"), {"cuda", "ascend"}),
     (("ops/*.py", "ops/*/cpu/*", "models/*", "distributed/*", "src/*", "tests/*/*"), set[str]()),
     (("tests/test_*", "benchmarks/*", "examples/*.py", "docs/*", "*.md"), set[str]()),
-    (("ci/publish/*", "ci/release/*", "docker/*", ".github/*"), set[str]()),
+    (("ci/publish/*", "ci/release/*", "ci/operator_table.py", "docker/*", ".github/*"), set[str]()),
 )
 SESSIONS = ("cuda", "ascend")
 

@@ -1,3 +1,5 @@
+"""Call four of the operators directly, as docs/operators.md describes them."""
+
 import torch
 
 from prefillkit import ops

@@ -88,7 +88,6 @@ def main() -> None:
     if not options.stock:
         prefillkit.patch(model)
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
-    # Linear attention needs seq_idx. Restarts in position_ids separate only the full attention.
     packed = transformers.DataCollatorWithFlattening()  # type: ignore[no-untyped-call]
     with tempfile.TemporaryDirectory() as scratch:
         arguments = transformers.TrainingArguments(

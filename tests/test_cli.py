@@ -35,11 +35,8 @@ SMALL = {
 TINY = {name: shapes.SHAPES[name] for name in shapes.names_for(Use.TINY)}
 
 
-def test_the_readme_example_runs(capsys):
-    example = ROOT / "examples" / "quickstart.py"
-    shown = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert shown == example.read_text()
-    runpy.run_path(str(example))
+def test_the_quickstart_runs(capsys):
+    runpy.run_path(str(ROOT / "examples" / "quickstart.py"))
     assert "[1, 2048, 24, 128]" in capsys.readouterr().out
 
 

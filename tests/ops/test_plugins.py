@@ -1,7 +1,6 @@
 """Finding a device's plugin, with the CPU library in place of its kernels."""
 
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +11,6 @@ from prefillkit.ops.runtime.library import plugins
 from prefillkit.ops.runtime.library.backend import Backend
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import load_backend, route_cpu_tensors
-from prefillkit.ops.runtime.pytorch.entry_point import entry_points
 from tests.ops.inputs import conv_call, topk_call
 
 
@@ -86,17 +84,6 @@ def test_doctor_says_what_a_plugin_takes(install, monkeypatch, capsys):
     assert "sparse_attention: dtype is bfloat16 or float16; D is at most 512" in printed
     assert "split_quant: this plugin lacks" in printed and "index_topk: no kernel" in printed
     assert "causal_conv1d_qkv_backward: no kernel; it runs in plain torch" in printed
-
-
-def test_the_manual_says_what_is_declared():
-    manual = (Path(__file__).parents[2] / "docs/operators.md").read_text()
-    for name, entry in entry_points().items():
-        cells = [str(entry.takes.get(backend, "no kernel")) for backend in ("cuda", "ascend")]
-        if "triton" in entry.takes:
-            cells[0] = f"Triton: {entry.takes['triton']}"
-        row = f"| `{name}` | {' | '.join(cells)} |"
-        in_a_plugin = {"cuda", "ascend"} & set(entry.takes)
-        assert row in manual or not (in_a_plugin or name in ops.__all__)
 
 
 def test_doctor_prints_the_custom_opp_path_of_a_plugin_that_does_not_load(install, capsys):
