@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops.runtime.library import selection
+from ..ops.runtime.pytorch import first_use
 from ..ops.runtime.pytorch.entry_point import EntryPoint
 
 
@@ -16,8 +17,12 @@ def runs_cpu_kernels(tensor: Tensor) -> bool:
 
 
 def refusal(device: torch.device, *entries: EntryPoint, **call: Hashable) -> str | None:
-    """Why the device's backend does not take this dtype and these sizes at each entry point."""
-    return _refusal(selection.routing[0], device, entries, **call)
+    """Why the device's backend does not take this dtype and these sizes at each entry point, or
+    gets them wrong."""
+    if reason := _refusal(selection.routing[0], device, entries, **call):
+        return reason
+    faults = (first_use.fault(entry, device, call.get("dtype")) for entry in entries)
+    return next((f"the kernels on {device}: {fault}" for fault in faults if fault), None)
 
 
 @cache

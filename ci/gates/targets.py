@@ -40,6 +40,10 @@ class Target:
     def takes(self, case: Case) -> bool:
         return case.is_for(self.backend.name) or (bool(self.triton) and case.is_for("triton"))
 
+    def check_first_use(self, checks: bool) -> None:
+        for backend in filter(None, (self.backend, self.triton)):
+            backend.checks_first_use = checks
+
     def _calls(self) -> int:
         return self.backend.calls + (self.triton.calls if self.triton else 0)
 
@@ -74,6 +78,9 @@ def targets_named(name: str) -> list[Target]:
         if name == "ascend":
             importlib.import_module("torch_npu")
         device = torch.device("npu" if name == "ascend" else name)
-        return [Target(name, load_backend(device.type), device)]
+        target = Target(name, load_backend(device.type), device)
+        # A gate judges each case by itself, even of a kernel that users would be kept from.
+        target.check_first_use(False)
+        return [target]
     except (ImportError, RuntimeError, ValueError) as error:
         raise GateError(f"cannot run on {name}: {error}") from error

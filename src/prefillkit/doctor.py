@@ -1,13 +1,16 @@
 """`prefillkit doctor`: which backends are in use, what is missing, and what a model needs."""
 
+import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
+from itertools import chain
 
 import torch
+from torch.utils import collect_env
 
 import prefillkit
-from prefillkit import ops
+from prefillkit._self_test import try_operators
 from prefillkit._vllm import policy as vllm_policy
 from prefillkit.models.versions import NEWEST_TESTED, OLDEST, check_transformers_version, series
 from prefillkit.ops.runtime.library.backend import Backend
@@ -19,30 +22,32 @@ from prefillkit.ops.runtime.pytorch.entry_point import entry_points
 Finding = tuple[bool, str, str]
 
 _EXTRAS = {"matplotlib": "plot", "transformers": "transformers"}
+#: Packages that change what runs on an accelerator.
+_NEIGHBOURS = ("triton", "torch_npu", "fla-core", "causal-conv1d", "kernels")
 
 
-def _self_test(device: str) -> None:
-    x, weight = torch.randn(5, 384).bfloat16(), torch.randn(384, 4).bfloat16()
-    results = (
-        module.causal_conv1d_qkv(x.to(on), weight.to(on), q_dim=128, k_dim=128, v_dim=128)
-        for module, on in ((ops, device), (ops.reference, "cpu"))
-    )
-    torch.testing.assert_close(*results, check_device=False)
+def _operators(device: torch.device) -> Iterator[Finding]:
+    by_problem: dict[str | None, list[str]] = {}
+    for operator, problem in try_operators(device):
+        by_problem.setdefault(problem, []).append(operator)
+    for problem, operators in by_problem.items():
+        yield not problem, str(device), f"{', '.join(operators)}: {problem or 'as the reference'}"
 
 
-def _cpu() -> Finding:
+def _cpu() -> Iterator[Finding]:
     try:
         backend = CpuBackend()
         isa, runnable = backend.isa, backend.isas()
-        _self_test("cpu")
-    except (OSError, ValueError, AssertionError) as error:
-        return False, "cpu", str(error)
+    except (OSError, ValueError) as error:
+        yield False, "cpu", str(error)
+        return
     text = f"{isa} on {torch.get_num_threads()} threads; this machine runs {', '.join(runnable)}"
     if lacking := [level for level in backend.isas(runnable=False) if level not in runnable]:
         text += f" and lacks {', '.join(lacking)}"
     if isa != runnable[0]:
         text += f"; unset PREFILLKIT_CPU_ISA to use {runnable[0]}"
-    return True, "cpu", text
+    yield True, "cpu", text
+    yield from _operators(torch.device("cpu"))
 
 
 def _plugins() -> Iterator[Finding]:
@@ -57,7 +62,7 @@ def _plugins() -> Iterator[Finding]:
             for operator, entry in entry_points().items():
                 if takes := entry.takes.get(kind := str(plugin.backend)):
                     yield True, kind, f"{operator}: {entry.absence(backend) or takes}"
-                else:
+                elif kind != "cuda" or "triton" not in entry.takes:
                     instead = "; it runs in plain torch" * operator.endswith("_backward")
                     yield True, kind, f"{operator}: no kernel{instead}"
         # Known without loading, so also before CANN's environment is set.
@@ -65,15 +70,44 @@ def _plugins() -> Iterator[Finding]:
             yield True, "aclnn", f"put first in ASCEND_CUSTOM_OPP_PATH: {package}"
 
 
-def _accelerator(subject: str, device_type: str) -> Finding:
-    module = getattr(torch, device_type, None)
+def _gpu(device: torch.device) -> str:
+    gpu = torch.cuda.get_device_properties(device)
+    driver = collect_env.get_nvidia_driver_version(collect_env.run)  # type: ignore[no-untyped-call]
+    chip = f"sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors"
+    return f"{gpu.name}, {chip}; driver {driver or 'unknown'}, CUDA {torch.version.cuda} in torch"
+
+
+def _npu(device: torch.device) -> str:
+    npu = getattr(torch, device.type)
+    return f"{npu.get_device_name(device.index)}; CANN {npu.utils.get_cann_version('CANN')}"
+
+
+def _accelerators(
+    subject: str, kind: str, name: Callable[[torch.device], str]
+) -> Iterator[Finding]:
+    module = getattr(torch, kind, None)
     if module is None or not module.is_available():
-        return True, subject, "torch sees no device"
-    try:
-        _self_test(device_type)
-    except (RuntimeError, ValueError, AssertionError) as error:
-        return False, subject, str(error)
-    return True, subject, f"runs on {module.get_device_name()}"
+        yield True, subject, "torch sees no device"
+        return
+    for device in (torch.device(kind, index) for index in range(module.device_count())):
+        yield True, str(device), name(device)
+        yield from _operators(device)
+
+
+def _triton() -> Iterator[Finding]:
+    if torch.cuda.is_available():
+        for operator, entry in entry_points().items():
+            if takes := entry.takes.get("triton"):
+                yield True, "triton", f"{operator}: {takes}"
+
+
+def _surroundings() -> Iterator[Finding]:
+    yield True, "system", platform.platform()
+    found = (each for name in _NEIGHBOURS for each in metadata.distributions(name=name))
+    if versions := dict.fromkeys(f"{each.name} {each.version}" for each in found):
+        yield True, "beside", ", ".join(versions)
+    for name in sorted(name for name in os.environ if name.startswith("PREFILLKIT_")):
+        yield True, "variable", f"{name}={os.environ[name]}"
 
 
 def _extras() -> Iterator[Finding]:
@@ -122,16 +156,21 @@ def _size(size: float) -> str:
 def doctor(model: str | None = None, ranks: int = 1) -> bool:
     """Print the findings, and return whether everything that should work does."""
     versions = f"Python {platform.python_version()}, torch {torch.__version__}"
-    findings = [
-        (True, "prefillkit", f"{prefillkit.__version__} ({versions}, {platform.machine()})"),
+    findings = chain(
+        [(True, "prefillkit", f"{prefillkit.__version__} ({versions}, {platform.machine()})")],
+        _surroundings(),
+        _plugins(),
+        _triton(),
+        _extras(),
+        [(True, "vllm", vllm_policy.status())],
         _cpu(),
-        _accelerator("cuda", "cuda"),
-        _accelerator("ascend", "npu"),
-        *_plugins(),
-        *_extras(),
-        (True, "vllm", vllm_policy.status()),
-        *(() if model is None else _model(model, ranks)),
-    ]
+        _accelerators("cuda", "cuda", _gpu),
+        _accelerators("ascend", "npu", _npu),
+        () if model is None else _model(model, ranks),
+    )
+    all_well = True
     for well, subject, text in findings:
-        print(f"{subject:<13}{'' if well else 'PROBLEM: '}{text}")
-    return all(well for well, _, _ in findings)
+        # As they come, and the versions first, because a kernel may crash or hang.
+        print(f"{subject:<13}{'' if well else 'PROBLEM: '}{text}", flush=True)
+        all_well &= well
+    return all_well

@@ -78,11 +78,13 @@ def test_a_damaged_plugin_is_named(install):
 
 def test_doctor_says_what_a_plugin_takes(install, monkeypatch, capsys):
     install("cu13")
-    monkeypatch.setattr(Backend, "has", lambda _, entry: "quant" not in entry)
+    monkeypatch.setattr(
+        Backend, "has", lambda self, entry: not self.project or "quant" not in entry
+    )
     assert doctor()
     printed = capsys.readouterr().out
     assert "sparse_attention: dtype is bfloat16 or float16; D is at most 512" in printed
-    assert "split_quant: this plugin lacks" in printed and "index_topk: no kernel" in printed
+    assert "split_quant: this plugin lacks" in printed and "causal_attention: no kernel" in printed
     assert "causal_conv1d_qkv_backward: no kernel; it runs in plain torch" in printed
 
 

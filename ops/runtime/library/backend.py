@@ -22,6 +22,8 @@ class Backend:
     row_alignment = 1
     #: What runs the Triton kernels while CPU tensors are routed to this backend, if anything.
     triton: "Backend | None" = None
+    #: Whether each kernel is compared with the reference before it is first used on a device.
+    checks_first_use = False
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,6 +37,8 @@ class Backend:
         self.calls = 0
         #: The plugin's project, such as "prefillkit-cu13", if the library came from one.
         self.project: str | None = None
+        #: What those comparisons found wrong, or None, by entry point, device and dtype.
+        self.verdicts: dict[tuple[str, torch.device, object], str | None] = {}
 
     def has(self, entry: str) -> bool:
         return getattr(self.library, entry + "_workspace", None) is not None

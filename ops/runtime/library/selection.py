@@ -28,10 +28,16 @@ def load_backend(device_type: str) -> Backend:
             f"prefillkit has no kernels for {device_type} tensors; "
             f"expected one of: {', '.join(_LOADERS)}"
         )
-    return _LOADERS[device_type]()
+    backend = _LOADERS[device_type]()
+    backend.checks_first_use = device_type != "cpu"
+    return backend
 
 
-load_triton = cache(TritonBackend)
+@cache
+def load_triton() -> TritonBackend:
+    backend = TritonBackend()
+    backend.checks_first_use = True
+    return backend
 
 
 def backend_for(device: torch.device, *, in_triton: bool = False) -> Backend:

@@ -13,7 +13,7 @@ from ..library.abi import FLAGS_SINCE, TensorView, argument_struct, describe
 from ..library.backend import Backend
 from ..library.limits import Takes
 from ..library.selection import backend_for
-from . import indices, replay
+from . import first_use, indices, replay
 
 _declared: dict[str, "EntryPoint"] = {}
 
@@ -35,6 +35,8 @@ class EntryPoint:
             field: (kind, getattr(self.struct, field).offset)
             for field, kind, *_ in self.struct._fields_
         }
+        #: Its first tensor, whose dtype chooses among the kernels.
+        self._leading = next(name for name, (kind, _) in self._fields.items() if kind is TensorView)
 
     def backend(self, device: torch.device) -> Backend:
         """The one that a call on this device goes to."""
@@ -62,6 +64,9 @@ class EntryPoint:
         backend = self.backend(device)
         if reason := self.absence(backend):
             raise ValueError(f"{backend.name} backend: {reason}")
+        is_trusted = not backend.checks_first_use or first_use.require_right(
+            self, device, fields[self._leading].dtype
+        )
         args = self.struct(ctypes.sizeof(self.struct))
         for field, value in fields.items():
             kind, offset = self._fields[field]
@@ -80,7 +85,9 @@ class EntryPoint:
                 if f"{field}_is_set" in self._fields and backend.abi_version >= FLAGS_SINCE:
                     setattr(args, f"{field}_is_set", True)
         backend.run(self.name, args, device)
-        replay.note_launch(backend, device, self.name, args, fields)
+        # A recording would be replayed whatever a later verdict says.
+        if is_trusted:
+            replay.note_launch(backend, device, self.name, args, fields)
 
 
 @cache

@@ -1,7 +1,7 @@
 """Checks on the values of index arguments, run inside the registered operators.
 
 Values on an accelerator are read only under PREFILLKIT_DEBUG=1, because that synchronises.
-The kernels stay in bounds without these checks.
+Without these checks the kernels stay in bounds, and a bad slot fails an assertion on the device.
 """
 
 import os
@@ -84,11 +84,15 @@ def check_ranges(name: str, ranges: Tensor | None, rows: int) -> None:
         )
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type != "cpu" and bool(getattr(torch, device.type).is_current_stream_capturing())
+
+
 def on_device(tensor: Tensor | None, device: torch.device) -> Tensor | None:
     """Upload an index argument that came as a list or a CPU tensor."""
     if tensor is None or tensor.device == device:
         return tensor
-    if getattr(torch, device.type).is_current_stream_capturing():
+    if is_capturing(device):
         raise ValueError(
             "an index argument is a list or a CPU tensor, "
             f"expected a tensor on {device} while a graph is being captured"

@@ -12,6 +12,7 @@ from prefillkit.ops.runtime.library import selection
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.limits import HALVES, Takes
 from tests.models.qwen3_5.tiny import CLOSE, assert_same_gradients, gradients, ids, logits, pair
+from tests.ops.unmet import Unmet
 
 MIXER = {"pk_conv1d_qkv", "pk_gated_delta_chunk", "pk_gated_delta_update"}
 NORM = "pk_private_gated_norm"
@@ -101,3 +102,27 @@ def test_the_compiler_gets_the_backends_answer(refuses):
         output = torch.compile(patched, fullgraph=True, backend="eager")(hidden)
     torch.testing.assert_close(output, stock(hidden), **CLOSE)
     assert bool(backend.ran) != refuses
+
+
+@pytest.mark.parametrize("wrong", ["pk_gated_delta_update", NORM])
+def test_a_kernel_that_is_wrong_on_the_device_gives_way_to_the_stock_code(wrong):
+    stock, patched = pair()
+    with (
+        selection.route_cpu_tensors(Unmet(wrong), as_device=True),
+        pytest.warns(FallbackWarning, match="does not match the reference.*Please report"),
+    ):
+        torch.testing.assert_close(session(patched), session(stock), **CLOSE)
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("wrong", [None, "pk_gated_delta_chunk"])
+@pytest.mark.filterwarnings("ignore::prefillkit.FallbackWarning")
+@torch.no_grad()
+def test_the_compiler_may_be_the_first_to_ask_about_a_kernel(wrong):
+    (stock, patched), tokens = pair(), ids(1, 9)
+    torch.compiler.reset()
+    compiled = torch.compile(patched, backend="aot_eager")
+    with selection.route_cpu_tensors(Unmet(wrong), as_device=True) as backend:
+        torch.testing.assert_close(logits(compiled, tokens), logits(stock, tokens), **CLOSE)
+    assert {key[0] for key, fault in backend.verdicts.items() if fault} == {wrong} - {None}
+    assert backend.verdicts

@@ -1,0 +1,11 @@
+"""What index_topk must get right on a device before it is used there."""
+
+from collections.abc import Iterator
+
+from ..runtime.gating.case import DTYPE_NAMES, Case
+from .cases import Topk
+
+
+def cases() -> Iterator[Case]:
+    for dtype, name in DTYPE_NAMES.items():
+        yield Topk(4, 64, 128, 700, 512, dtype).named(f"first-use/{name}")
