@@ -41,7 +41,7 @@ def read_settings(files: Files) -> dict[str, Any]:
     return settings
 
 
-def model_config(class_name: str, settings: Mapping[str, Any]) -> Any:
+def parse_config(class_name: str, settings: Mapping[str, Any]) -> Any:
     """transformers' config, less the quantization."""
     _check_counts(settings)
     cls = getattr(transformers, class_name).config_class
@@ -50,6 +50,12 @@ def model_config(class_name: str, settings: Mapping[str, Any]) -> Any:
         plain = {name: value for name, value in own.items() if name != "quantization_config"}
         config = cls.from_dict(cls._decode_special_floats(plain))
         vars(config.get_text_config()).pop("quantization_config", None)
+    return config
+
+
+def model_config(class_name: str, settings: Mapping[str, Any]) -> Any:
+    """The same, with sizes that our families can run."""
+    config = parse_config(class_name, settings)
     _check_sizes(config.get_text_config())
     _check_finite(config.to_dict())
     return config

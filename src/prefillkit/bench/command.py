@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,6 +21,7 @@ from .timing import warm_heap
 
 _FORMAT, _VERSION = "prefillkit-bench", 1
 _ROUNDS = 21
+MACHINE = "{cpu}, {isa}, {threads} threads"
 
 
 def cpu_model() -> str:
@@ -30,7 +31,7 @@ def cpu_model() -> str:
     return platform.machine()
 
 
-def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
+def check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
     """Fail before measuring, not after."""
     if json_path:
         check_output(json_path)
@@ -38,6 +39,16 @@ def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
         check_output(plot_path, PLOT_SUFFIXES)
         if not find_spec("matplotlib"):
             raise ValueError('--plot needs matplotlib. Run: pip install "prefillkit[plot]"')
+
+
+def describe_machine() -> dict[str, object]:
+    return {"cpu": cpu_model(), "isa": CpuBackend().isa, "threads": torch.get_num_threads()}
+
+
+def write_report(path: Path, format: str, content: Mapping[str, object]) -> None:
+    versions = {"prefillkit": prefillkit.__version__, "torch": str(torch.__version__)}
+    report = {"format": format, "version": _VERSION, **versions, **describe_machine(), **content}
+    path.write_text(json.dumps(report, indent=1) + "\n")
 
 
 def _table(title: str, results: Sequence[Measurement]) -> Table:
@@ -63,11 +74,10 @@ def _overhead_table(calls: Sequence[Overhead]) -> Table:
 
 
 def bench(*, every_shape: bool, json_path: Path | None, plot_path: Path | None) -> None:
-    _check_outputs(json_path, plot_path)
+    check_outputs(json_path, plot_path)
     warm_heap()
     console, device = Console(), torch.device("cpu")
-    machine = {"cpu": cpu_model(), "isa": CpuBackend().isa, "threads": torch.get_num_threads()}
-    title = "{cpu}, {isa}, {threads} threads".format(**machine)
+    title = MACHINE.format(**describe_machine())
     names = names_for(Use.TIMED if every_shape else Use.HEADLINE)
     results = []
     for name in names:
@@ -78,10 +88,8 @@ def bench(*, every_shape: bool, json_path: Path | None, plot_path: Path | None) 
     console.print(_table(title, results), _overhead_table(calls))
 
     if json_path:
-        versions = {"prefillkit": prefillkit.__version__, "torch": str(torch.__version__)}
-        report = {"format": _FORMAT, "version": _VERSION, **versions, **machine}
-        report |= {"results": list(map(asdict, results)), "calls": list(map(asdict, calls))}
-        json_path.write_text(json.dumps(report, indent=1) + "\n")
+        content = {"results": list(map(asdict, results)), "calls": list(map(asdict, calls))}
+        write_report(json_path, _FORMAT, content)
     if plot_path:
         from .plot import plot_bars
 

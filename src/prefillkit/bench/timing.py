@@ -60,6 +60,17 @@ def time_in_turns(calls: Mapping[str, Call], rounds: int, device: torch.device) 
     for name, call in calls.items():
         call()
         repeats[name] = max(1, round(_TURN_SECONDS / seconds_per_call(call, 1, device)))
+    return take_turns(calls, rounds, device, repeats)
+
+
+def take_turns(
+    calls: Mapping[str, Call],
+    rounds: int,
+    device: torch.device,
+    repeats: Mapping[str, int] | None = None,
+) -> Timings:
+    """For calls that are warm already. Without `repeats`, a turn is one call."""
+    repeats = repeats or dict.fromkeys(calls, 1)
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for round_number in range(rounds):
         # Each call finds the caches as its predecessor left them, so the order alternates.

@@ -1,0 +1,1 @@
+"""`prefillkit bench --model`. It needs transformers."""
