@@ -61,10 +61,12 @@ def _llama_cpp(session: nox.Session) -> Path:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time the CPU operators beside their peers, or with `model` first, a whole prefill."""
+    """Time the operators beside their peers; `model`: a prefill; `measure`: the docs' figures."""
     install_vllm(session, "matplotlib")
     module, arguments = "benchmarks.peers", session.posargs
     if arguments[:1] == ["model"]:
         module, arguments = "benchmarks.peers.model", arguments[1:]
+    elif arguments[:1] == ["measure"]:
+        module = "benchmarks"
     env = {"PREFILLKIT_BENCH_LLAMA_CPP": str(_llama_cpp(session))}
     session.run("python", "-m", module, *arguments, env=env)

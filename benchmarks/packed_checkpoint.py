@@ -1,39 +1,21 @@
-"""Load and run a random packed checkpoint of V4-Flash's true widths, and report each rank's memory.
+"""A random checkpoint of V4-Flash's true widths, packed as DeepSeek publishes it."""
 
-A rank's share is the bytes of the files that it keeps: its experts, its TP slices, and all of every
-tensor that is not cut. A peak is how far resident memory rises, mapped files included, over what
-the process held after its imports.
-"""
-
-import argparse
 import json
 import math
 import re
-import shutil
-import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from parallel.ranks import on_ranks
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import DeepseekV4Config, DynamicCache
-
-import prefillkit.distributed.splitting.deepseek_v4
-import prefillkit.distributed.splitting.loader  # noqa: F401 (so that no import counts as loading)
-from prefillkit.bench.flags import count_up_to
-from prefillkit.distributed import from_pretrained, init_mesh
+from transformers import DeepseekV4Config
 
 FLASH: Any = DeepseekV4Config()  # transformers' defaults are Flash's widths.
 RATIOS = [0, 0] + [4, 128] * 20 + [4]
 HASH_LAYERS = 3
 FP8, FP4, E8M0 = torch.float8_e4m3fn, torch.int8, torch.float8_e8m0fnu
-CUT_BY_TP = re.compile(r"^head\.|attn\.(wq_b|wo_a|wo_b|attn_sink)|shared_experts")
-GIB = 2**30
 
 Entry = tuple[str, torch.dtype, tuple[int, ...]]
 
@@ -142,77 +124,11 @@ def write_checkpoint(folder: Path, layers: int, experts: int) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def share_of(options: argparse.Namespace, rank: int, ranks: int, tp_size: int) -> int:
-    """Counted from the files' layout, not from what the loader holds."""
-    total = 0
-    for entries in shards(options.layers, options.experts):
-        for name, dtype, shape in entries:
-            size = math.prod(shape) * dtype.itemsize
-            if expert := re.search(r"\.experts\.(\d+)", name):
-                total += size * (int(expert[1]) % ranks == rank)
-            else:
-                total += size // (tp_size if CUT_BY_TP.search(name) else 1)
-    return total
-
-
-def memory(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def load_and_run(folder: Path, options: argparse.Namespace) -> str:
-    mesh = init_mesh(cp_size=options.ranks // options.tp)
-    Path("/proc/self/clear_refs").write_text("5")
-    before, start = memory("VmRSS"), time.perf_counter()
-    model = from_pretrained(folder, mesh, expert_parallel=True)
-    loading, loaded = memory("VmHWM") - before, time.perf_counter()
-
-    prompt = torch.randint(FLASH.vocab_size, (1, options.tokens), generator=torch.manual_seed(0))
-    cache = DynamicCache(config=model.config)
-    logits = model(prompt, cache=cache, logits_to_keep=1).logits
-    prefilled = time.perf_counter()
-    for _ in range(options.steps):
-        token = logits.argmax(-1)
-        dist.broadcast(token, 0)
-        logits = model(token, cache=cache).logits
-    step, running = (time.perf_counter() - prefilled) / options.steps, memory("VmHWM") - before
-    if not logits.isfinite().all():
-        raise RuntimeError("the logits are not finite")
-
-    share = share_of(options, dist.get_rank(), options.ranks, options.tp)
-    return (
-        f"rank {dist.get_rank()}: share {share / GIB:.2f} GiB, imports {before / GIB:.2f} GiB; "
-        f"peak {loading / GIB:.2f} GiB loading ({loading / share:.3f}x), "
-        f"{running / GIB:.2f} GiB running ({running / share:.3f}x); load {loaded - start:.1f} s, "
-        f"{options.tokens} tokens {prefilled - loaded:.1f} s, a decode step {step:.2f} s"
+def first_ranks_share(layers: int, experts: int, ranks: int) -> int:
+    """With `expert_parallel`. It is counted from the files' layout, not from the loader's."""
+    return sum(
+        math.prod(shape) * dtype.itemsize
+        for entries in shards(layers, experts)
+        for name, dtype, shape in entries
+        if not (expert := re.search(r"\.experts\.(\d+)", name)) or int(expert[1]) % ranks == 0
     )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=count_up_to(len(RATIOS)), default=4)
-    parser.add_argument("--experts", type=count_up_to(FLASH.n_routed_experts), default=32)
-    parser.add_argument("--ranks", type=count_up_to(256), default=2)
-    parser.add_argument("--tp", type=count_up_to(8), default=1, help="the other ranks go to CP")
-    parser.add_argument("--tokens", type=count_up_to(2**20), default=256)
-    parser.add_argument("--steps", type=count_up_to(4096), default=8, help="of decode")
-    parser.add_argument("--folder", type=Path, help="where to write the checkpoint for the run")
-    options = parser.parse_args()
-    if options.experts < FLASH.num_experts_per_tok:
-        parser.error(f"--experts must be at least {FLASH.num_experts_per_tok}")
-    if options.ranks % options.tp or FLASH.o_groups % options.tp:
-        parser.error(f"--tp must divide --ranks and {FLASH.o_groups}")
-    if options.folder and not options.folder.is_dir():
-        parser.error(f"there is no folder {options.folder}")
-
-    size = share_of(options, 0, 1, 1)
-    print(f"{options.layers} layers of {options.experts} experts: {size / GIB:.2f} GiB, random")
-    with tempfile.TemporaryDirectory(dir=options.folder) as name:
-        if shutil.disk_usage(name).free < size:
-            parser.error("the checkpoint does not fit on the disk: choose another --folder")
-        # In a process of its own, so that the ranks inherit no freed memory to reuse.
-        on_ranks(1, write_checkpoint, Path(name), options.layers, options.experts)
-        print(*on_ranks(options.ranks, load_and_run, Path(name), options), sep="\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""The measurements behind the docs' figures. `python -m benchmarks --help` lists them."""

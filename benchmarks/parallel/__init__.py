@@ -1,1 +1,0 @@
-"""The models and ranks that the benchmarks of context parallelism share."""
