@@ -6,8 +6,7 @@
 // scale is shared among tokens, and so none lets a later token change an earlier one.
 #pragma once
 
-#include "../../runtime/cpu/simd/hadamard.h"
-#include "../../runtime/cpu/simd/integers.h"
+#include "../../runtime/cpu/simd/rounding.h"
 #include "many_rows.h"
 
 namespace pk::PK_ISA {
@@ -33,7 +32,7 @@ class alignas(kCacheLine) IntegerBlock {
     zero(queries.scale, kPanel);
     stage_panel(queries.codes, task.rows - first_row, depth_of(size), [&](float* to, int lane) {
       const Rounded row =
-          round_row<true>(to, task.row_in(task.a.q, first_row + lane), size, Words::kOffset);
+          round_head<true>(to, task.row_in(task.a.q, first_row + lane), size, Words::kOffset);
       queries.scale[lane] = row.scale * task.a.scale * kLog2E;
     });
   }
@@ -41,15 +40,15 @@ class alignas(kCacheLine) IntegerBlock {
   void stage(const Attention& a, const KeyBlock& block) {
     const int size = a.k.shape[3];
     for (int n = 0; n < block.count; ++n) {
-      const float scale = round_row<false>(keys_[n], {block.v[n], a.v.dtype, 1}, size, 0).scale;
+      const float scale = round_head<false>(keys_[n], {block.v[n], a.v.dtype, 1}, size, 0).scale;
       of_key_[n].log_value_scale = __builtin_log2f(scale);
       of_key_[n].inverse_value_scale = 1 / scale;
     }
     pad_rows<Words>(keys_, block.count, round_up(size, kRotated));
     stage_columns<Words>(values_, keys_, block.count, size);
     for (int n = 0; n < block.count; ++n) {
-      const Rounded key = round_row<true>(keys_[n], {block.k[n], a.k.dtype, 1}, size, 0);
-      of_key_[n].scale = key.scale, of_key_[n].excess = Words::kOffset * key.sum;
+      const Rounded key = round_head<true>(keys_[n], {block.k[n], a.k.dtype, 1}, size, 0);
+      of_key_[n].scale = key.scale, of_key_[n].excess = Words::kOffset * int32_t(key.sum);
     }
     for (int n = block.count; n % 4; ++n) of_key_[n] = {};
   }
@@ -80,11 +79,6 @@ class alignas(kCacheLine) IntegerBlock {
   // The largest weight. It takes the unsigned operand, if the instruction has one.
   static constexpr int kTop = kValues == 4 && !Words::kOffset ? 127 : 255;
 
-  struct Rounded {
-    float scale;
-    int32_t sum;  // of the codes
-  };
-
   struct OfKey {
     float scale;
     int32_t excess;  // what the queries' offset adds to a dot product
@@ -94,33 +88,15 @@ class alignas(kCacheLine) IntegerBlock {
   static int depth_of(int size) { return round_up(size, kRotated) / kValues; }
   static PK_INLINE F32 as_float(I32 values) { return __builtin_convertvector(values, F32); }
 
-  // Writes codes up to a multiple of kRotated. A row that is not finite gets a scale of NaN.
+  // A row that is not finite gets a scale of NaN.
   template <bool kRotates>
-  static PK_INLINE Rounded round_row(float* to, Row row, int size, int offset) {
+  static PK_INLINE Rounded round_head(float* to, Row row, int size, int offset) {
     // So that a row of zeros still has a logarithm, and does not lose its weight by underflow.
     constexpr float kLeast = 0x1p-40f;
-    alignas(kCacheLine) float values[kMaxHeadSize];
-    const int count = round_up(size, kRotated);
-    read_row(values, row, size);
-    for (int d = size; d < count; d += kLanes) store(values + d, F32{});
-    const float largest = kRotates ? rotate(values, count) : largest_of(values, count);
-    const float scale = largest > __FLT_MAX__ ? __builtin_nanf("") : max(kLeast, largest) / 127;
-    const float inverse = 1 / scale;
-    F32 sums = {};
-    for (int d = 0; d < count; d += kLanes) {
-      const F32 codes = (load(values + d) * inverse + kRounder) - kRounder;
-      store_codes(reinterpret_cast<Code*>(to) + d, codes, offset);
-      sums += codes;
-    }
-    return {scale, scale == scale ? int32_t(sum(sums)) : 0};
-  }
-
-  static PK_INLINE float largest_of(const float* values, int count) {
-    I32 bits = {};
-    for (int d = 0; d < count; d += kLanes) bits = max(bits, load<I32>(values + d) & 0x7fffffff);
-    int32_t largest = 0;
-    for (int lane = 0; lane < kLanes; ++lane) largest = max(largest, bits[lane]);
-    return load<float>(&largest);
+    alignas(kCacheLine) float spare[kMaxHeadSize];
+    const Rounded rounded =
+        round_row<kRotates>(reinterpret_cast<Code*>(to), offset, row, size, spare, kLeast);
+    return rounded.scale <= __FLT_MAX__ ? rounded : Rounded{__builtin_nanf(""), 0};
   }
 
   // Turns the logits into words of weights, in place. `share` is what a weight of one is worth.

@@ -1,7 +1,7 @@
 // The inner loops, for each format of weight. product.h describes the layouts.
+#include "../../runtime/cpu/simd/rounding.h"
 #include "formats.h"
 #include "product.h"
-#include "rounding.h"
 
 namespace pk::PK_ISA {
 namespace {
@@ -38,7 +38,7 @@ float stage(float* words, Row x, int64_t inputs, float* spare) {
   using Words = typename Format::Words;
   if constexpr (kOffsetOf<Words> >= 0) {
     auto* const codes = reinterpret_cast<typename Words::Code*>(words);
-    return round_row(codes, Words::kOffset, x, inputs, spare);
+    return round_row(codes, Words::kOffset, x, inputs, spare).scale;
   } else if constexpr (Words::kValues == 2) {
     zero(words + inputs / 2, round_up(inputs, Format::kStep) / 2 - inputs / 2);
     if (inputs > 0) copy_row({reinterpret_cast<char*>(words), x.dtype, 1}, x, inputs);

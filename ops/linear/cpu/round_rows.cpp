@@ -1,7 +1,7 @@
 // Rotating and rounding rows to int8. Workers take even shares of them.
+#include "../../runtime/cpu/simd/rounding.h"
 #include "../../runtime/cpu/work.h"
 #include "../abi.h"
-#include "rounding.h"
 
 namespace pk::PK_ISA {
 namespace {
@@ -19,7 +19,7 @@ class RoundingJob {
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       int8_t* const codes = static_cast<int8_t*>(a_.codes.data) + row * a_.codes.shape[1];
       static_cast<float*>(a_.scales.data)[row] =
-          round_row(codes, 0, row_of(a_.x, 1, row), a_.x.shape[1], spare_);
+          round_row(codes, 0, row_of(a_.x, 1, row), a_.x.shape[1], spare_).scale;
     }
   }
 
