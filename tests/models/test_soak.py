@@ -32,6 +32,8 @@ def dtype(route, monkeypatch):
     monkeypatch.setattr(dense, "_SLOW_DTYPES", (dtype,))
     monkeypatch.setattr(dense, "_PREFERS_ONEDNN", prefers_onednn)
     monkeypatch.setattr(dense, "_MIN_ONEDNN_WEIGHTS", 0)
+    # As at true widths. torch would give each small product to oneDNN, which keeps code for it.
+    monkeypatch.setattr(dense, "_MIN_PRODUCTS", 0)
     monkeypatch.setattr(dense, "_MOST_ROWS", 32)
     # Elsewhere, torch's own 16-bit matmuls use oneDNN, whose caches are not ours to bound.
     if not prefers_onednn:
