@@ -108,16 +108,17 @@ struct WeightRow {
 
 // A few tokens.
 
-// These rows share each load of x, and these tokens each decoded weight.
-constexpr int kDotRows = 4, kDotTokens = kLanes == 16 ? 4 : 2;
-// Weights are asked for this far ahead.
-constexpr int kLeadBytes = 2048;
+// These tokens share each decoded weight.
+constexpr int kDotTokens = kLanes == 16 ? 4 : 2;
 
-template <class Format, class Weights, int kCount>
+// `kDotRows` rows share each load of x.
+template <class Format, class Weights, int kDotRows, int kCount>
 void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m, int64_t first,
               int64_t apart, int64_t last) {
   using Words = typename Weights::Words;
   constexpr bool kHasOffset = kOffsetOf<Words> > 0;
+  // Weights are asked for this far ahead.
+  constexpr int kLeadBytes = 8192 / kDotRows;
   Weights rows[kDotRows];
   PK_UNROLL for (int r = 0; r < kDotRows; ++r) rows[r] = Weights(m, min(first + r * apart, last));
   F32 totals[kDotRows][kCount] = {}, excess[kDotRows] = {};
@@ -168,15 +169,26 @@ void dot_rows(float* sums, const float* x, const Staged& staged, const Matrix& m
 template <class Format, class Scale>
 void dots(float* sums, const Staged& x, const Matrix& m, Range outputs) {
   using Weights = WeightRow<Format, Scale>;
+  // With one product for each cache line, one row keeps up with memory, which is fastest when it
+  // sees a single stream.
+  if constexpr (Format::kInPlace && sizeof(F32) == kCacheLine) {
+    if (x.count == 1) {
+      for (int64_t n = outputs.begin; n < outputs.end; ++n) {
+        dot_rows<Format, Weights, 1, 1>(sums + n - outputs.begin, x.words, x, m, n, 0, n);
+      }
+      return;
+    }
+  }
   // Rows that are read together lie far apart, so that memory sees a few long streams.
+  constexpr int kDotRows = 4;
   const int64_t apart = ceil_div(outputs.end - outputs.begin, kDotRows);
   for (int64_t n = outputs.begin; n < outputs.begin + apart; ++n) {
     int t = 0;
     const auto take = [&](auto count) PK_INLINE_LAMBDA {
       for (; t + count.value <= x.count; t += count.value) {
-        dot_rows<Format, Weights, count.value>(sums + t * kOutputs + n - outputs.begin,
-                                               x.words + t * x.pitch, x, m, n, apart,
-                                               outputs.end - 1);
+        dot_rows<Format, Weights, kDotRows, count.value>(sums + t * kOutputs + n - outputs.begin,
+                                                         x.words + t * x.pitch, x, m, n, apart,
+                                                         outputs.end - 1);
       }
     };
     if constexpr (kDotTokens == 4) take(Rows<4>{}), take(Rows<3>{});
