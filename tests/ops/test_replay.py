@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv import native as conv_native
 from prefillkit.ops.gated_norm import gated_norm
+from prefillkit.ops.linear import linear
 from prefillkit.ops.runtime import torch_private
 from prefillkit.ops.runtime.library.cpu import CpuBackend
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
@@ -250,6 +251,36 @@ def test_an_index_that_was_changed_in_place_is_checked_again(replays):
     for _ in range(2):
         with pytest.raises(ValueError, match="holds slot 9"):
             UPDATE(**call)
+
+
+def test_layers_that_take_turns_with_their_slots_are_each_checked_once(replays, monkeypatch):
+    monkeypatch.setattr(indices, "check_slots", check := mock.Mock(wraps=indices.check_slots))
+    call = warmed(UPDATE, update_call())
+    layers = [call, call | {"state_indices": call["state_indices"].flip(0)}]
+    check.reset_mock()
+    for layer in layers * 3:
+        UPDATE(**layer)
+    assert check.call_count == 1
+
+
+def test_a_call_that_outgrows_the_kept_workspace_is_launched_once(replays, monkeypatch):
+    """Its size depends on the threads, which may change between replays."""
+    x, weight = torch.randn(64, 512), torch.randn(512, 512)
+    expected, threads, launched = linear(x, weight), torch.get_num_threads(), []
+    launch = CpuBackend.launch
+
+    def noting(backend, entry, args, context):
+        launched.append(context.workspace == backend._kept.workspace.data_ptr())
+        launch(backend, entry, args, context)
+
+    monkeypatch.setattr(CpuBackend, "launch", noting)
+    try:
+        for count in (1, 1, 1, 8, 8, 1):
+            torch.set_num_threads(count)
+            assert torch.equal(linear(x, weight), expected)
+    finally:
+        torch.set_num_threads(threads)
+    assert launched == [True, True, True, False, False, True] and replays
 
 
 def test_a_list_is_told_from_an_equal_one_of_floats(replays):

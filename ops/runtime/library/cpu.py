@@ -12,8 +12,8 @@ from ... import runtime
 from .abi import FLAGS_SINCE, Context
 from .backend import Backend
 
-#: Each thread keeps a workspace of this size. Beside the work of a call that needs more, asking how
-#: much and allocating it take no time.
+#: Each thread keeps a workspace of this size. Beside the work of a call that needs more,
+#: allocating takes no time.
 _KEPT_BYTES = 2 << 20
 
 
@@ -45,17 +45,20 @@ class CpuBackend(Backend):
         )
 
     def run(self, entry: str, args: ctypes.Structure, device: torch.device) -> None:
-        if (kept := self._kept) is not None:
-            if not hasattr(kept, "context"):
-                kept.workspace = torch.empty(_KEPT_BYTES, dtype=torch.uint8, device=device)
-                kept.context = context = self.context(device)
-                context.workspace, context.workspace_bytes = kept.workspace.data_ptr(), _KEPT_BYTES
-            kept.context.threads = torch.get_num_threads()
-            try:
-                return self.launch(entry, args, kept.context)
-            except ValueError:
-                pass  # Nothing ran. The workspace is too small, or else the error comes again.
-        return super().run(entry, args, device)
+        if (kept := self._kept) is None:
+            return super().run(entry, args, device)
+        if not hasattr(kept, "context"):
+            kept.workspace = torch.empty(_KEPT_BYTES, dtype=torch.uint8, device=device)
+            kept.context = context = self.context(device)
+            context.workspace, context.workspace_bytes = kept.workspace.data_ptr(), _KEPT_BYTES
+        context = kept.context
+        context.threads = threads = torch.get_num_threads()
+        # A recording runs one struct again and again, with only its addresses changed.
+        if getattr(args, "fits_at_threads", None) != threads:
+            if self.workspace_bytes(entry, args, context) > context.workspace_bytes:
+                return super().run(entry, args, device)
+            args.fits_at_threads = threads
+        return self.launch(entry, args, context)
 
     def isas(self, *, runnable: bool = True) -> list[str]:
         """The levels that this machine can run, or all in the library. The best comes first."""

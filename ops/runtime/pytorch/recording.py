@@ -17,9 +17,9 @@ from ..library.selection import host_reads
 
 _WORD = ctypes.sizeof(c_uint64)
 _FEW = 2048
-#: The index values that last passed each recording's checks. They can outweigh it, so only the
-#: recordings of about one step keep theirs.
-_passed: dict["Recording", list[Any]] = {}
+#: The latest index values that passed a recording's checks. They can outweigh it, so only those of
+#: about one step are kept.
+_passed: list[tuple["Recording", list[Any]]] = []
 _MOST_PASSED = 32
 
 
@@ -66,11 +66,13 @@ class Recording:
         self._backend, self._device, self._entry = launch.backend, launch.device, launch.entry
         self._struct, self._constants = type(launch.args), tape.constants
         self._words, self._addresses = _lay_out(launch, tape)
+        #: Copies of the block that no thread is using, each with the struct that lies in it.
+        self._idle: list[tuple[ctypes.Array[c_uint64], ctypes.Structure]] = []
         self._written = [_position(n == name for n in names) for name in tape.written]
         self._checks = [(check, _refill(given, tape)) for check, given in tape.checks]
         read = sorted({argument for _, (_, places) in self._checks for _, argument in places})
         checked = [tape.arguments[names[i]] for i in read]
-        #: The arguments whose values are checked, if it is quicker to compare them with the last.
+        #: The arguments whose values are checked, if it is quicker to look for them in `_passed`.
         self._read = read if all(host_reads(t) and t.numel() <= _FEW for t in checked) else None
         # A buffer may be returned as another dtype of the same size.
         leaves = torch_private.tree_leaves(results)
@@ -96,23 +98,30 @@ class Recording:
         )
 
     def run(self, tensors: tuple[Tensor, ...]) -> Any:
-        if self._read is None:
-            self._check(tensors)
-        # Each layer of a step comes with the same values.
-        elif (values := [tensors[i].tolist() for i in self._read]) != _passed.get(self, []):
-            self._check(tensors)
-            if len(_passed) >= _MOST_PASSED:
-                _passed.clear()
-            _passed[self] = values
+        if self._checks:
+            self._check_if_changed(tensors)
         buffers = [allocate() for allocate in self._allocators]
-        words = type(self._words).from_buffer_copy(self._words)
+        try:
+            words, args = self._idle.pop()
+        except IndexError:
+            words = type(self._words).from_buffer_copy(self._words)
+            args = self._struct.from_buffer(words)
         bases = [*map(Tensor.data_ptr, (*tensors, *buffers)), ctypes.addressof(words)]
         for word, base, offset in self._addresses:
             words[word] = bases[base] + offset
-        self._backend.run(self._entry, self._struct.from_buffer(words), self._device)
+        self._backend.run(self._entry, args, self._device)
+        self._idle.append((words, args))
         for argument in self._written:
             torch_private.increment_version((tensors[argument],))
         return self._results(buffers)
+
+    def _check_if_changed(self, tensors: tuple[Tensor, ...]) -> None:
+        if self._read is None:
+            self._check(tensors)
+        # The layers of a step share a few sets of values.
+        elif (given := (self, [tensors[i].tolist() for i in self._read])) not in _passed:
+            self._check(tensors)
+            _passed[:] = given, *_passed[: _MOST_PASSED - 1]
 
     def _check(self, tensors: tuple[Tensor, ...]) -> None:
         for check, (given, places) in self._checks:

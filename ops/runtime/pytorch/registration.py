@@ -47,9 +47,8 @@ def register(
     names, fake_names = [each.name for each in kept], inspect.signature(fake).parameters
     wanted = names if "arguments" in fake_names else fake_names
 
-    # Here too, because a compiled graph calls the operator and not the public function.
-    @replay.replayed
-    def compute(**arguments: Any) -> object:
+    def compute(*values: Any) -> object:
+        arguments = dict(zip(names, values, strict=True))
         results = kernel(**arguments)
         # torch counts only its own writes, and autograd relies on the count to notice stale values.
         written = [field for field in writes if arguments[field] is not None]
@@ -58,19 +57,22 @@ def register(
         replay.note_results(results, written)
         return results
 
-    def run(*values: Any) -> object:
+    def run_on_views(*values: Any) -> object:
         arguments = dict(zip(names, values, strict=False))
         if len(values) > len(names):
             written_views.rebuild_views(arguments, writes, values[-1])
-        return compute(**arguments)
+        return replayed(*arguments.values())
 
     def run_fake(*values: Any) -> object:
         return fake(**{n: v for n, v in zip(names, values, strict=False) if n in wanted})
 
     # The dispatcher drops trailing arguments that equal their defaults.
     parameters = [each.replace(default=each.empty) for each in kept]
-    parameters += [_GEOMETRY] if writes else []
-    vars(run)["__signature__"] = signature.replace(parameters=parameters)
+    vars(compute)["__signature__"] = signature.replace(parameters=parameters)
+    vars(run_on_views)["__signature__"] = signature.replace(parameters=[*parameters, _GEOMETRY])
+    # Here too, because a compiled graph calls the operator and not the public function.
+    replayed = replay.replayed(compute)
+    run = run_on_views if writes else replayed
     schema = torch.library.infer_schema(run, mutates_args=writes, op_name=name)
     _LIBRARY.define(schema)  # type: ignore[no-untyped-call]
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
