@@ -20,8 +20,8 @@ def _check_sequences(
         return
     check_bounds(bounds_q, queries, "cu_seqlens_q")
     check_bounds(bounds_k, keys if pages is None else 2**63, "cu_seqlens_k")
-    counts = zip(lengths(bounds_q, 1, queries), lengths(bounds_k, 1, keys), strict=True)
-    for n, (asking, held) in enumerate(counts):
+    counts = lengths(bounds_k, 1, keys)
+    for n, (asking, held) in enumerate(zip(lengths(bounds_q, 1, queries), counts, strict=True)):
         if held < asking:
             raise ValueError(
                 f"cu_seqlens_k gives {held} keys to sequence {n}, expected at least {asking}"
@@ -30,11 +30,13 @@ def _check_sequences(
             raise ValueError(
                 f"page_table has room for {pages.shape[1] * keys} keys a sequence, expected {held}"
             )
-    if pages is not None:
-        is_used = torch.arange(pages.shape[1]) * keys < bounds_k.diff().cpu()[:, None]
-        used = pages.cpu()[is_used]
-        if len(wrong := used[(used < 0) | (used >= pool)]):
-            raise ValueError(f"page_table holds page {int(wrong[0])}, expected one of k's {pool}")
+    if pages is not None and any(counts):
+        # In lists: a decode step has few pages, and each of torch's operators costs it more.
+        used = [-(-held // keys) for held in counts]
+        for row, count in zip(pages[:, : max(used)].tolist(), used, strict=True):
+            for page in row[:count]:
+                if not 0 <= page < pool:
+                    raise ValueError(f"page_table holds page {page}, expected one of k's {pool}")
 
 
 def _allocate(q: Tensor, keeps_lse: bool) -> tuple[Tensor, Tensor]:
