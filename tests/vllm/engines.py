@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import mmap
 import random
 import time
 from contextlib import contextmanager
@@ -14,7 +15,7 @@ from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import qwen3, qwen3_5, qwen3_5_mtp, qwen3_next
 from vllm.platforms import current_platform
 
-from prefillkit._vllm import batch
+from prefillkit._vllm import batch, huge_pages
 from tests.vllm.checkpoints import WORDS
 
 #: For fp32 log-probabilities. It is `patch`'s bound on logits.
@@ -58,7 +59,9 @@ PROMPTS = [words(count) for count in (40, 1, 2, 150, 3, 17, 1, 97, 64, 33)]
 class Engine:
     def __init__(self, checkpoint, **options):
         self.checkpoint, self.seen, self.outputs = checkpoint, set(), []
-        with mock.patch("_prefillkit_vllm._logger") as logger:
+        # So that these tiny weights are placed as large ones are.
+        small_pages = mock.patch.object(huge_pages, "_PAGE_BYTES", mmap.PAGESIZE)
+        with small_pages, mock.patch("_prefillkit_vllm._logger") as logger:
             self.llm = LLM(checkpoint.folder, **_DEFAULTS | options)
         self.log = [call.args[0] % call.args[1:] for call in logger.method_calls]
 

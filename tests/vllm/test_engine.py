@@ -25,7 +25,7 @@ REPLACED = f"prefillkit {prefillkit.__version__} replaced 2 linear-attention"
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 NGRAM |= {"prompt_lookup_max": 3}
 IS_PINNED = vllm.__version__.startswith(TESTED_RELEASE)
-#: Under speculation, stock 0.36 goes wrong after a prompt of one token, and ours follows it.
+#: vLLM 0.36 pads a prompt of one token with drafts, and then prefills the padding too.
 DRAFTED = [prompt for prompt in PROMPTS if IS_PINNED or len(prompt) > 1]
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
 
@@ -52,7 +52,8 @@ def rms(errors):
 
 class TestBatching:
     @pytest.fixture(scope="class")
-    def engine(self, checkpoint):
+    @classmethod
+    def engine(cls, checkpoint):
         with running(checkpoint(DENSE)) as engine:
             yield engine
 
@@ -78,7 +79,8 @@ class TestBatching:
 
 class TestSpeculation:
     @pytest.fixture(scope="class", params=[NGRAM, MTP], ids=["ngram", "mtp"])
-    def engine(self, checkpoint, request):
+    @classmethod
+    def engine(cls, checkpoint, request):
         with running(checkpoint(DENSE), speculative_config=dict(request.param)) as engine:
             yield engine
 
@@ -171,7 +173,8 @@ def test_the_cuda_layer_on_cpu_tensors(checkpoint):
 
 class TestBesideStock:
     @pytest.fixture(scope="class")
-    def stock(self, checkpoint):
+    @classmethod
+    def stock(cls, checkpoint):
         declining = mock.patch.object(policy, "obstacle", return_value="of a test")
         with declining, running(checkpoint(DENSE, **WIDE), dtype="bfloat16") as engine:
             assert engine.log == ["prefillkit changes nothing, because of a test"]
@@ -216,7 +219,6 @@ class TestBesideStock:
     def test_weights_load_into_a_running_engine(self, checkpoint, stock):
         model = checkpoint(DENSE, **WIDE)
         weights = load_file(f"{model.folder}/model.safetensors")
-        halved = [(name, weight / 2) for name, weight in weights.items()]
         with running(model, dtype="bfloat16") as engine:
             reload = partial(engine.llm.collective_rpc, "reload_weights")
             loads = [lambda pairs: reload(kwargs={"weights_iterator": pairs})]
@@ -224,8 +226,9 @@ class TestBesideStock:
                 # vLLM's own Linear layers have dropped their weights by now.
                 loads += [engine.model.load_weights, *loads]
             for load in loads:
-                load(halved)
-                assert rms(engine.errors(PROMPTS[:2])) > 10 * stock
+                for part in ("conv1d", "down_proj", "embed_tokens"):
+                    load([(key, -each if part in key else each) for key, each in weights.items()])
+                    assert rms(engine.errors(PROMPTS[:2])) > 10 * stock, part
                 load(list(weights.items()))
                 assert rms(engine.errors(PROMPTS[:2])) < 1.5 * stock
 

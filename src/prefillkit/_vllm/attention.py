@@ -4,12 +4,13 @@ vLLM's kernel keeps a page's keys transposed and ours does not, so ours also wri
 """
 
 import copy
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -22,21 +23,46 @@ from .probes import random, require_close
 NAME = "attention"
 
 
+class _Pages:
+    """Views of a [pages, Hkv, page size, 2 D] cache, which a decode step has no time to make."""
+
+    def __init__(self, cache: Tensor) -> None:
+        self.cache, self._size = cache, cache.shape[2]
+        halves = cache.view(*cache.shape[:2], 2, self._size, -1).permute(2, 0, 3, 1, 4)
+        #: [pages, page size, Hkv, D]
+        self.keys, self.values = halves.unbind()
+        self._key_bytes, self._value_bytes = _bytes(halves)
+
+    def write(self, key: Tensor, value: Tensor, slot_mapping: Tensor) -> None:
+        """In NumPy, whose calls cost less than torch's, and which copies whole rows."""
+        # Padding is -1, and goes to page 0, which no sequence owns.
+        slots = np.maximum(slot_mapping.numpy(), 0)
+        places = np.divmod(slots, self._size)
+        self._key_bytes[places] = _bytes(key)[: len(slots)]
+        self._value_bytes[places] = _bytes(value)[: len(slots)]
+
+
+def _bytes(tensor: Tensor) -> Any:
+    return tensor.view(torch.uint8).numpy()
+
+
 class Impl(CPUAttentionBackendImpl):  # type: ignore[misc]
     #: The registry serves every model in the process, and drafts too.
     is_ours = is_int8 = False
+    _pages: _Pages | None = None
+
+    def _pages_of(self, cache: Tensor) -> _Pages:
+        if self._pages is None or self._pages.cache is not cache:
+            self._pages = _Pages(cache)
+        return self._pages
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        if not self.is_ours:
+        if self.is_ours:
+            self._pages_of(kv_cache).write(key, value, slot_mapping)
+        else:
             super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
-            return
-        # Padding is -1, and goes to page 0, which no sequence owns.
-        slots, size = slot_mapping.clamp(min=0), kv_cache.shape[2]
-        places = slots // size, slots % size
-        for pages, rows in zip(_pages(kv_cache), (key, value), strict=True):
-            pages[places] = rows[: len(slots)]
 
     def forward(
         self,
@@ -54,21 +80,18 @@ class Impl(CPUAttentionBackendImpl):  # type: ignore[misc]
             return super().forward(layer, query, key, value, kv_cache, step, output, **others)
         if step.causal is not True or any(each is not None for each in others.values()):
             raise NotImplementedError(f"prefillkit's attention is causal, and takes no {[*others]}")
-        output[: step.num_actual_tokens] = ops.causal_attention(
-            query[None, : step.num_actual_tokens],
-            *_pages(kv_cache),
+        pages, ends = self._pages_of(kv_cache), accumulate(step.seq_lens.tolist(), initial=0)
+        heads = ops.causal_attention(
+            query.unsqueeze(0),
+            pages.keys,
+            pages.values,
             scale=self.scale,
             cu_seqlens_q=step.query_start_loc,
-            cu_seqlens_k=pad(step.seq_lens.cumsum(0), (1, 0)),
+            cu_seqlens_k=torch.from_numpy(np.fromiter(ends, np.int64)),
             page_table=step.block_table,
             int8=self.is_int8,
-        )[0]
-        return output
-
-
-def _pages(cache: Tensor) -> tuple[Tensor, ...]:
-    """Of [pages, Hkv, page size, 2 D], the keys and the values as [pages, page size, Hkv, D]."""
-    return cache.view(*cache.shape[:2], 2, cache.shape[2], -1).permute(2, 0, 3, 1, 4).unbind()
+        )
+        return output.copy_(heads[0])
 
 
 class Backend(CPUAttentionBackend):  # type: ignore[misc]

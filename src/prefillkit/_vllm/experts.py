@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe import (
 from ..models.linear.dense import kernel_is_faster
 from ..ops.linear import routed_experts
 from ..ops.runtime.torch_private import sharing_all_but_parameters
+from . import huge_pages
 from .probes import random, require_close
 
 NAME = "expert"
@@ -63,6 +64,8 @@ def install(layer: Any, config: Any) -> None:
     # vLLM's own is a submodule, which only another could replace.
     del layer.quant_method
     layer.quant_method = Experts(layer.moe_config)
+    for weight in (layer.w13_weight, layer.w2_weight):
+        weight.data = huge_pages.zeros_like(weight.data)
 
 
 def check(layer: Any, config: Any, compares: bool) -> None:

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMet
 from vllm.platforms import current_platform
 
 from ..ops.linear import linear, round_rows
+from . import huge_pages
 from .experts import Experts, is_plain
 
 #: The delta rule's gates, the routers and the vision tower.
@@ -35,7 +36,8 @@ def _round(layer: nn.Module, *names: str) -> None:
             # Under new names, they cannot be overwritten with floats.
             rounded = round_rows(getattr(layer, name).data)
             for kind, tensor in zip(("codes", "scales"), rounded, strict=True):
-                setattr(layer, f"{name}_{kind}", nn.Parameter(tensor, requires_grad=False))
+                kept = huge_pages.zeros_like(tensor).copy_(tensor)
+                setattr(layer, f"{name}_{kind}", nn.Parameter(kept, requires_grad=False))
             delattr(layer, name)
 
 

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from ..models.linear.dense import kernel_is_faster
 from ..ops.linear import linear
+from . import huge_pages
 from .probes import random, require_close
 
 NAME = "Linear"
@@ -57,6 +58,7 @@ def _is_head(layer: Any) -> bool:
 
 def install(layer: Any, config: Any) -> None:
     layer.quant_method = _Head() if _is_head(layer) else _Linear()
+    layer.weight.data = huge_pages.zeros_like(layer.weight.data)
 
 
 def check(layer: Any, config: Any, compares: bool) -> None:
