@@ -12,6 +12,7 @@ from transformers import DynamicCache
 import prefillkit
 from prefillkit.models import deepseek_v4
 from prefillkit.models.caches import CACHE_KEYWORD
+from prefillkit.models.patching.classes import class_name
 
 from ..timing import take_turns
 from .source import blaming
@@ -69,6 +70,13 @@ def contenders(stock: Any) -> tuple[dict[str, Any], list[str]]:
         raise ValueError(" ".join(["there is nothing to compare.", *notes]))
     if stock_chunk(stock):
         notes.append(f"Stock takes the prompt in chunks of {DEEPSEEK_CHUNK}, which suits it best.")
+    if stock.dtype != torch.float32 and any(
+        class_name(m).endswith("Experts") for m in stock.modules()
+    ):
+        notes.append(
+            "In 16 bits, rounding alone sends some tokens to other experts, in stock too, and "
+            "their logits then differ widely. --dtype float32 shows the kernels' own error."
+        )
     return models, notes
 
 
