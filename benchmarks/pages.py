@@ -20,8 +20,8 @@ _PLOTTED = {"prefill-0.8B": "0.8B, 2,048 tokens", "prefill-27B": "27B, 2,048 tok
 #: Its table: the work and its baseline, then the group, the row and the column of its figure.
 _HEADLINES = [
     ("`patch`, 16,384 tokens", "vLLM", "engines", "`patch`", "16,384 tokens"),
-    ("`patch` and int8", "vLLM", "engines", "`patch` and int8", "16,384 tokens"),
-    ("Our kernels inside vLLM", "vLLM", "serving", "With prefillkit", "16,384 tokens"),
+    ("The same, with int8", "vLLM in bf16", "engines", "`patch` and int8", "16,384 tokens"),
+    ("vLLM with prefillkit, 16,384 tokens", "vLLM", "serving", "With prefillkit", "16,384 tokens"),
     ("A LoRA step", "Stock", "training", "LoRA, 2,048 tokens", "`patch`"),
     ("DeepSeek-V4 prefill", "Stock", "deepseek-v4", "Flash, 2,048 tokens", "`patch`"),
     ("Prefill on two ranks", "Two threads", "ranks", "The same", "Speed-up"),
@@ -94,7 +94,7 @@ def plotted(records: Records) -> tuple[str, dict[str, dict[str, Figure]]]:
     panels = {}
     for group, name in _PLOTTED.items():
         row = _rows(records, [group])[name]
-        bars = {"patch": row["`patch`"], "patch and int8": row["With int8"]}
+        bars = {"patch": row["`patch`"], "patch and quantize (int8)": row["With int8"]}
         panels[f"Qwen3.5-{name}"] = {"stock transformers": Figure(1, "x"), **bars}
     return title, panels
 

@@ -35,9 +35,6 @@ def _flash() -> dict[str, Any]:
 
 def _prefills(work: str, models: dict[str, Any], tokens: int, chunk: int, rounds: int) -> Row:
     ids = prompt(tokens)
-    first, *others = (prefill(model, ids[:, :16], kept=16) for model in models.values())
-    if not all(agreement(logits, first).logit_error < 0.2 for logits in others):
-        raise RuntimeError("a patched model computes something else")
     calls = {name: partial(prefill, model, ids) for name, model in models.items()}
     calls["Stock"] = partial(calls["Stock"], chunk)
     return over_first(f"{work}, {tokens:,} tokens", calls, rounds)
@@ -45,6 +42,9 @@ def _prefills(work: str, models: dict[str, Any], tokens: int, chunk: int, rounds
 
 def rows(rounds: int) -> Iterator[Row]:
     models = _flash()
+    logits = (prefill(models[name], prompt(16), kept=16) for name in ("On FP4", "`patch`"))
+    if not agreement(*logits).logit_error < 0.02:
+        raise RuntimeError("the packed experts compute something else")
     yield _prefills("Flash", models, 2048, DEEPSEEK_CHUNK, rounds)
     calls = {name: decoder(model, prompt(32)) for name, model in models.items()}
     yield over_first("Flash, decode", calls, rounds * DECODE_TURNS)
