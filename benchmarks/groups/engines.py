@@ -9,6 +9,8 @@ from ..peers.model.engines import Setting
 from ..peers.model.race import FOLDER, start
 
 _VOCABULARY, _LENGTHS = 4096, (2048, 16384)
+#: Decode is short and noisy, so it takes this many turns for each round.
+_DECODE_TURNS = 5
 
 
 def _rows(
@@ -21,6 +23,7 @@ def _rows(
     with start([*labels], setting, rounds) as race:
         for tokens in lengths:
             race.first_token(tokens)
+        race.rounds *= _DECODE_TURNS
         for batch in batches:
             race.decode(batch)
     race.raise_failures()
