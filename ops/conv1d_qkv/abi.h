@@ -24,8 +24,8 @@ typedef struct pk_conv1d_qkv_args {
   pk_tensor num_accepted_tokens; /* [N]; selects verification, with the history from column 0 */
   int64_t pad_slot_id;           /* a slot that is padding, as -1 is; zero means none */
   int64_t pad_slot_id_is_set;    /* from ABI 4: non-zero makes a pad_slot_id of zero mean slot 0 */
-  /* From ABI 4, on the CPU. A slot that a sequence reads may be written only with that sequence's
-   * final state. */
+  /* From ABI 4, on the CPU; Ascend takes read_indices. A slot that a sequence reads may be written
+   * only with that sequence's final state. */
   pk_tensor read_indices; /* [N] slots to resume from, which may repeat; absent means its own */
   pk_tensor
       snapshot_offsets; /* [N, C] rising counts of tokens to save the state after; 0 is none */

@@ -230,6 +230,9 @@ def _contract() -> Iterator[tuple[str, Conv]]:
     yield "history-first", Conv(columns=6, history="first", pool_layout="transposed")
     forked = Conv(FORKED_LENGTHS, slots=FORKED_SLOTS, forks=FORKS)
     yield "snapshots", forked
+    reading = replace(forked, forks={"read_indices": FORKS["read_indices"]})
+    yield "read-slots", reading
+    yield "read-slots-history-last", replace(reading, columns=7, history="last")
     yield "snapshots-history-last", replace(forked, columns=7, history="last", pool_dtype=FP32)
     yield "snapshots-history-first", replace(forked, columns=6, history="first", width=3)
     verify = Conv((4, 4, 2, 1), columns=6, history="first", accepted=(1, 4, 2, 3), states="all")

@@ -13,7 +13,8 @@ from ..runtime.pytorch.snapshots import ARGUMENTS, LEADING, as_tables
 SILU = 1
 L2NORM = 2
 MOST_CHANNELS = 2**24
-_ON_CUDA, _ON_ASCEND = Takes(without=LEADING), Takes(HALVES, without=LEADING, head_dim=128)
+_ON_CUDA = Takes(without=LEADING)
+_ON_ASCEND = Takes(HALVES, without=("snapshot_offsets",), head_dim=128)
 ENTRY = EntryPoint("pk_conv1d_qkv", __file__, "causal_conv1d_qkv", cuda=_ON_CUDA, ascend=_ON_ASCEND)
 
 

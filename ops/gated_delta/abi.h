@@ -34,8 +34,8 @@ typedef struct pk_gated_delta_args {
   /* From ABI 4. */
   int64_t pad_slot_id_is_set; /* non-zero makes a pad_slot_id of zero mean slot 0 */
   int64_t scale_is_set;       /* non-zero makes a scale of zero mean 0 */
-  /* From ABI 4; chunked only, and on the CPU. A slot that a sequence reads may be written only with
-   * that sequence's final state. */
+  /* From ABI 4; chunked only, and on the CPU; Ascend takes read_indices. A slot that a sequence
+   * reads may be written only with that sequence's final state. */
   pk_tensor read_indices; /* [N] slots to resume from, which may repeat; absent means its own */
   pk_tensor
       snapshot_offsets; /* [N, C] rising counts of tokens to save the state after; 0 is none */

@@ -261,6 +261,8 @@ def _chunk() -> Iterator[tuple[str, Delta]]:
     for dtype, name in DTYPE_NAMES.items():
         forked = Delta(FORKED_LENGTHS, dtype=dtype, states="pool", slots=FORKED_SLOTS, forks=FORKS)
         yield f"{name}-snapshots", replace(forked, v_first=dtype == FP16, state_dtype=dtype)
+        reads = {"read_indices": FORKS["read_indices"]}
+        yield f"{name}-read-slots", replace(forked, heads=1, v_first=dtype == FP16, forks=reads)
     yield "scale", Delta((70,), scale=0.7)
     yield "long", Delta((1100,), heads=1)
 

@@ -13,14 +13,16 @@ from ..runtime.pytorch.replay import on_every_call
 from ..runtime.pytorch.snapshots import ARGUMENTS, LEADING, as_tables
 
 
-def _takes(*without: str) -> dict[str, Takes]:
+def _takes(*, cuda: tuple[str, ...] = (), ascend: tuple[str, ...] = ()) -> dict[str, Takes]:
+    """Without these arguments."""
     return {
-        "cuda": Takes(HALVES, without=without, K=range(8, 129, 8), V=range(8, 257, 8)),
-        "ascend": Takes(HALVES, without=without, K=128, V=128),
+        "cuda": Takes(HALVES, without=cuda, K=range(8, 129, 8), V=range(8, 257, 8)),
+        "ascend": Takes(HALVES, without=ascend, K=128, V=128),
     }
 
 
-CHUNK = EntryPoint("pk_gated_delta_chunk", __file__, "chunk_gated_delta_rule", **_takes(*LEADING))
+_CHUNK_TAKES = _takes(cuda=LEADING, ascend=("snapshot_offsets",))
+CHUNK = EntryPoint("pk_gated_delta_chunk", __file__, "chunk_gated_delta_rule", **_CHUNK_TAKES)
 UPDATE = EntryPoint("pk_gated_delta_update", __file__, "gated_delta_rule_update", **_takes())
 
 

@@ -68,6 +68,14 @@ PK_INDEX_FUNCTION bool resumes(const pk_tensor& has_initial_state, int64_t all, 
   return (has_initial_state.dtype == PK_ABSENT ? all : index_at(has_initial_state, n)) != 0;
 }
 
+// The slot that sequence n resumes from, given its own. kPadding means that it starts from zeros.
+template <class Args>
+PK_INDEX_FUNCTION int64_t read_slot(const Args& a, int64_t n, int64_t own, int64_t slots) {
+  if (!resumes(a.has_initial_state, a.all_have_state, n)) return kPadding;
+  if (a.read_indices.dtype == PK_ABSENT) return own;
+  return pool_slot(a.read_indices, n, 0, slots, a.pad_slot_id);
+}
+
 // num_accepted_tokens[n] - 1, held within [0, most].
 PK_INDEX_FUNCTION int64_t rollback_column(const pk_tensor& accepted, int64_t n, int64_t most) {
   return accepted.dtype == PK_ABSENT ? 0 : clamp_index(index_at(accepted, n), 1, most + 1) - 1;

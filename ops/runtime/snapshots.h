@@ -7,7 +7,7 @@
 namespace pk {
 
 // Whether the backend's kernel reads those fields.
-enum class Snapshots { kRefused, kTaken };
+enum class Snapshots { kRefused, kOnlyReadIndices, kTaken };
 
 // `state` is one slot's shape, after an axis of any size. Absent snapshots become the pool.
 template <class Args>
@@ -16,6 +16,9 @@ void require_snapshots(Args& a, Snapshots support, const pk_tensor& pool, int64_
   require_dtypes(false, a.read_indices, a.snapshot_offsets, a.snapshot_indices, a.snapshots);
   if (support == Snapshots::kRefused && (present(a.read_indices) || present(a.snapshot_offsets))) {
     throw Error{PK_UNSUPPORTED, "this kernel takes no read_indices or snapshot_offsets"};
+  }
+  if (support == Snapshots::kOnlyReadIndices && present(a.snapshot_offsets)) {
+    throw Error{PK_UNSUPPORTED, "this kernel takes no snapshot_offsets"};
   }
   require_optional("read_indices", a.read_indices, Kind::kIndex, {sequences});
   require(present(pool) || !present(a.read_indices), "read_indices needs a pool");

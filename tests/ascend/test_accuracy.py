@@ -13,6 +13,9 @@ from ci.gates.targets import Target
 from prefillkit.ops.conv1d_qkv.cases import Conv
 from prefillkit.ops.gated_delta.cases import Delta
 from prefillkit.ops.gated_norm.cases import Norm
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
+from prefillkit.ops.runtime.pytorch import first_use
+from prefillkit.ops.runtime.pytorch.entry_point import entry_points
 
 #: One core, an odd few, and the two sizes that A2 and A3 come in.
 BLOCK_COUNTS = (1, 3, 20, 24)
@@ -23,6 +26,8 @@ CHEAPEST_GRADIENTS = {
     if case.cost and case.is_for("ascend")
 }
 
+#: The outputs fit fp16, and the states do not.
+OVERFLOWS = {"heads": 1, "dtype": torch.float16, "scale": 1e-3, "state_magnitude": 1e6}
 # Paths that only this backend has: wide tiles, and every way to reach a strided pool.
 WIDE = {"key_heads": 14, "value_heads": 28}
 OWN = [
@@ -34,6 +39,10 @@ OWN = [
     Delta((40,), state_layout="transposed").named("states-of-two-layouts"),
     Delta((70,), heads=1, dtype=torch.float16, l2norm=True, key_magnitude=1e4).named("long-keys"),
     Delta((70,), heads=1, dtype=torch.float16, l2norm=True, key_magnitude=1e-4).named("short-keys"),
+    Delta((70, 3, 0, 5), **OVERFLOWS, states="pool", v_first=True).named("overflow-in-a-pool"),
+    Delta(
+        (9, 2, 5), **OVERFLOWS, states="pool", slots=(1, 2, -1), forks={"read_indices": (0,) * 3}
+    ).named("overflow-from-a-prefix"),
     Norm((70, 128), layout="sliced").named("heads-apart"),
     Norm((35, 256), gates=False).named("attention-heads"),
     Norm((2, 7168), torch.float16, layout="every-other").named("widest"),
@@ -44,6 +53,7 @@ RELAYS = [
     (Delta((300,), heads=1, l2norm=True, states="none").named("shared-chunk"), 2),
     (Delta((270, 5), heads=1, states="pool", v_first=True).named("shared-chunk-v-first"), 24),
     (Delta((260,), heads=3, dtype=torch.float16, state_dtype=torch.float16).named("round"), 2),
+    (Delta((260,), **OVERFLOWS, states="pool").named("overflow"), 2),
 ]
 
 
@@ -96,6 +106,16 @@ def test_a_launch_of_vector_cores_alone(spec):
     run_on_both_routes(spec.named("alone"), 3, vectors_per_block=1)
 
 
+@pytest.mark.nightly
+@pytest.mark.parametrize("operator", [n for n, e in entry_points().items() if "ascend" in e.takes])
+def test_a_right_kernel_passes_its_first_use(operator):
+    npu = EmulatedNpu("model", 24)
+    npu.checks_first_use = True
+    with route_cpu_tensors(npu, as_device=True):
+        assert first_use.fault(entry_points()[operator], torch.device("cpu")) is None
+    assert npu.calls > 0
+
+
 def test_what_is_not_declared_is_refused_before_any_launch():
     others = sorted((c for c in AFFORDABLE if not c.is_for("ascend")), key=lambda c: -c.cost)
     for case in {(c.operator, *c.call.values()): c for c in others if c.cost}.values():
@@ -103,5 +123,5 @@ def test_what_is_not_declared_is_refused_before_any_launch():
         before = npu.launches
         result = judge(case, case.prepare(), Target.emulated("model", npu))
         assert (result.status, npu.launches) == ("refused", before)
-        reasons = "expected (bfloat16 or|128|at most|silu)|no (FP8|ascend kernel|read_indices)"
+        reasons = "expected (bfloat16 or|128|at most|silu)|no (FP8|ascend kernel|snapshot_offsets)"
         assert re.search(reasons, result.detail)

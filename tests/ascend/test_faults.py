@@ -11,17 +11,25 @@ from ci.emulators.ascend import EmulatedNpu, build
 from ci.gates import ascend as gate
 from ci.gates.accuracy import judge
 from ci.gates.targets import Target
+from prefillkit import ops
 from prefillkit.ops.conv1d_qkv.cases import Conv
 from prefillkit.ops.conv1d_qkv.workloads import Convolution
 from prefillkit.ops.gated_delta.cases import Delta
 from prefillkit.ops.gated_delta.workloads import DeltaRule
 from prefillkit.ops.gated_norm.cases import Norm
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 CPU = torch.device("cpu")
 CONV = Conv((150,), states="all").named("planted")
 CHUNK = Delta((70,), heads=1).named("planted")
 RELAY = Delta((260,), heads=1).named("planted")
 NORM = Norm((200, 128)).named("planted")
+OVERFLOW = Delta(
+    (70,), heads=1, dtype=torch.float16, states="pool", scale=1e-3, state_magnitude=1e6
+).named("planted")
+FORK = Delta((9,), heads=1, states="pool", slots=(1,), forks={"read_indices": (0,)}).named(
+    "planted"
+)
 WRONG = "times the tolerance|NaN"
 
 
@@ -42,6 +50,7 @@ def skipped(file, statement, *expected):
 
 CONV_KERNEL = "conv1d_qkv/ascend/kernel.h"
 CUBE, VECTOR = "gated_delta/ascend/chunk_cube.h", "gated_delta/ascend/chunk_vector.h"
+ROLL_CALL, MOVES = "runtime/ascend/roll_call.h", "composite/ascend/kernel.h"
 FAULTS = {
     "missing flag": skipped(
         "runtime/ascend/strided.h", "order<PIPE_MTE2, PIPE_V>();", CONV, "pipe hazard: V reads UB"
@@ -149,8 +158,35 @@ FAULTS = {
         *["before it is cleared"] * 2,
     ),
     "missing barrier across blocks": skipped(
-        CUBE, "meet_all_cubes(kCountersCleared);", RELAY, *["may still clear"] * 2
+        ROLL_CALL, "if (together) meet_all_cubes(flag);", RELAY, WRONG, WRONG
     ),
+    "answer left for the next replay": skipped(
+        ROLL_CALL, "set_counter(counter(get_block_idx()), 0);", RELAY, *["is left set"] * 2
+    ),
+    "no roll call": Fault(
+        ROLL_CALL, "= all_are_present() &&", "= PLANTED ? true : all_are_present() &&"
+    ),
+    "no second round": Fault(ROLL_CALL, "&& all_are_ready();", "&& (PLANTED || all_are_ready());"),
+    "overflow not redone": Fault(
+        "gated_delta/ascend/update.h",
+        "if (!overflowed(",
+        "if (PLANTED || !overflowed(",
+        OVERFLOW,
+        WRONG,
+        WRONG,
+    ),
+    "overflow stored": Fault(
+        VECTOR, "&& overflowed(", "&& !PLANTED && overflowed(", OVERFLOW, WRONG, WRONG
+    ),
+    "own slot read": Fault(
+        "gated_delta/ascend/vector_io.h",
+        "slot = initial_slot(a, scan.n);",
+        "slot = PLANTED ? state_slot(a, scan.n) : initial_slot(a, scan.n);",
+        FORK,
+        WRONG,
+        WRONG,
+    ),
+    "slot stored before all are loaded": skipped(MOVES, "order<PIPE_MTE2, PIPE_MTE3>();"),
     "norm's input overwritten": Fault(
         "gated_norm/ascend/kernel.h",
         "ub_.inbox + 2 * slot *",
@@ -198,7 +234,9 @@ def verdict(case, npu):
 
 
 @pytest.mark.parametrize("route", ["simulator", "model"])
-@pytest.mark.parametrize("case", [CONV, RELAY, NORM], ids=lambda case: case.operator)
+@pytest.mark.parametrize(
+    "case", [CONV, RELAY, NORM, OVERFLOW, FORK], ids=lambda case: case.operator
+)
 def test_the_faulty_build_passes_with_every_fault_off(faulty_npu, route, case):
     assert verdict(case, faulty_npu(route, None)).status == "passed"
 
@@ -211,6 +249,27 @@ def test_fault_is_caught(faulty_npu, name, route):
     result = verdict(FAULTS[name].case, faulty_npu(route, name))
     assert result.status == "failed"
     assert re.search(getattr(FAULTS[name], route), result.detail), result.detail
+
+
+@pytest.mark.parametrize("route", ["simulator", "model"])
+def test_without_a_roll_call_a_second_stream_hangs_the_chip(faulty_npu, route):
+    npu = faulty_npu(route, "no roll call")
+    npu.held_blocks = 1
+    assert "deadlock" in verdict(RELAY, npu).detail
+
+
+def test_without_the_second_round_a_late_block_hangs(faulty_npu):
+    npu, tokens = faulty_npu("model", "no second round"), Delta((260,), heads=1).draw_tokens()
+    npu.only_counts = True
+    with route_cpu_tensors(npu), pytest.raises(RuntimeError, match="deadlock"):
+        for npu.timing_seed in range(60):
+            ops.chunk_gated_delta_rule(*tokens)
+
+
+def test_a_swap_of_slots_needs_its_flag(faulty_npu, move_slots):
+    npu, states = faulty_npu("model", "slot stored before all are loaded"), torch.randn(2, 16)
+    with pytest.raises(RuntimeError, match=r"race in global memory|pipe hazard"):
+        move_slots(npu, states, states, [1, 0], [0, 1], [1, 1])
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_the_workspace_follows_the_cores_and_not_the_tokens():
     sizes = []
     for blocks, length in ((1, 5), (1, 200), (3, 5)):
         call_on(Recording("model", blocks), length)
-    assert sizes == [677 * 1024, 677 * 1024, 3 * 677 * 1024]
+    assert sizes == [678 * 1024, 678 * 1024, 3 * 678 * 1024]
 
 
 def test_a_short_workspace_is_refused():

@@ -187,6 +187,19 @@ def test_a_state_that_only_decays_keeps_more_than_its_inputs_precision(dtype, lo
     assert (after - exact).norm() <= 3e-5 * exact.norm()
 
 
+def test_a_state_that_outgrows_fp16_on_the_way():
+    """Under a key of length 0.1, the state tends to ten times the value."""
+    q, k, v, g, beta = Delta((200,), heads=1, dtype=torch.float16).draw_tokens()
+    k = (torch.eye(128)[torch.arange(200) % 2] / 10).view_as(k).half()
+    tokens = q, k, v.fill_(6e4), g.zero_(), beta.fill_(1)
+    exact = ops.reference.chunk_gated_delta_rule(*(t.double() for t in tokens), None, None, True)
+    assert exact[1].max() > 4 * 65504
+    with route_cpu_tensors(EmulatedNpu("model")):
+        actual = ops.chunk_gated_delta_rule(*tokens, None, None, True)
+    for result, wanted in zip(actual, exact, strict=True):
+        assert (result - wanted).norm() <= 1e-3 * wanted.norm()
+
+
 def any_indices(count):
     values = st.integers(-3, 90) | st.sampled_from([-(2**63), 2**31, 2**63 - 1])
     return st.lists(values, min_size=count, max_size=count).map(torch.tensor)
@@ -194,8 +207,13 @@ def any_indices(count):
 
 @settings(max_examples=30)
 @given(any_indices(4), any_indices(6), any_indices(3))
-def test_kernels_stay_in_bounds_whatever_the_indices_hold(cu_seqlens, slots, accepted):
-    npu = EmulatedNpu("model")
+def test_kernels_stay_in_bounds_whatever_trusted_indices_hold(cu_seqlens, slots, accepted):
+    class Trusting(EmulatedNpu):
+        def launch(self, entry, args, context):
+            context.trusts_indices = True
+            super().launch(entry, args, context)
+
+    npu = Trusting("model")
     npu.checks_races = False
     slots = torch.where(slots > 20, slots % 4, slots).view(3, 2)
     x, weight, _ = Conv((80,)).draw()
@@ -209,12 +227,18 @@ def test_kernels_stay_in_bounds_whatever_the_indices_hold(cu_seqlens, slots, acc
             cu_seqlens=cu_seqlens,
             conv_states=torch.zeros(4, x.shape[1], 6),
             cache_indices=slots[:, 0],
+            read_indices=slots[:, 1],
             has_initial_state=True,
             history="first",
             num_accepted_tokens=accepted,
         )
         ops.chunk_gated_delta_rule(
-            *tokens, states=states, state_indices=slots[:, 0], has_initial_state=True, **shared
+            *tokens,
+            states=states,
+            state_indices=slots[:, 0],
+            has_initial_state=True,
+            read_indices=slots[:, 1],
+            **shared,
         )
         ops.gated_delta_rule_update(
             *tokens, states, state_indices=slots, num_accepted_tokens=accepted, **shared

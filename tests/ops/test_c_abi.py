@@ -56,8 +56,10 @@ def test_ctypes_declarations_match_the_headers():
 
 
 def test_the_library_exports_the_headers_functions_and_nothing_else():
+    # Only the ACLNN operators call that one.
+    headers = [header for header in HEADERS if header.parent.name != "composite"]
     declared = {
-        name for h in HEADERS for name in re.findall(r"PK_API [^(]*?(pk_\w+)\(", h.read_text())
+        name for h in headers for name in re.findall(r"PK_API [^(]*?(pk_\w+)\(", h.read_text())
     }
     listing = subprocess.check_output(["nm", "-D", "--defined-only", CpuBackend().path], text=True)
     assert {line.split()[-1] for line in listing.splitlines()} == declared

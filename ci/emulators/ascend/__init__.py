@@ -1,4 +1,4 @@
-"""The Ascend kernels without an NPU. docs/ascend.md describes the routes."""
+"""The Ascend kernels without an NPU. They run on Huawei's CPU simulator, or on our models."""
 
 import ctypes
 from dataclasses import dataclass
@@ -47,6 +47,10 @@ class EmulatedNpu(Backend):
         self.planted_fault = 0
         #: 1 if the compiler makes a kernel without cube code a launch of vector cores alone.
         self.vectors_per_block = 2
+        #: The AI cores that another stream's kernel holds until each launch is over.
+        self.held_blocks = 0
+        #: Unless it is zero, blocks start in any order and at any time.
+        self.timing_seed = 0
         #: The models then count the same, but compute nothing, which is far quicker.
         self.only_counts = False
         #: Index arguments that break the contract may make cores race, though within bounds.
@@ -59,6 +63,13 @@ class EmulatedNpu(Backend):
     def launches(self) -> int:
         return int(self.library.pk_emulator_launches())
 
+    def replay(self) -> None:
+        """Runs the last launch again, as a graph does. Its tensors and workspace must be alive."""
+        self.context(torch.device("cpu"))
+        self.library.pk_emulator_replay.restype = ctypes.c_char_p
+        if problem := self.library.pk_emulator_replay():
+            raise RuntimeError(problem.decode())
+
     def counters(self) -> list[CoreCounters]:
         """Of the model's last launch: for each block, its cube core and then its vector cores."""
         self.library.pk_model_counters.restype = ctypes.POINTER(ctypes.c_int64 * 4)
@@ -68,6 +79,7 @@ class EmulatedNpu(Backend):
     def context(self, device: torch.device) -> Context:
         self.library.pk_emulator_configure(self.chip.encode(), self.blocks, self.planted_fault)
         self.library.pk_emulator_set_vectors_per_block(self.vectors_per_block)
+        self.library.pk_emulator_contend(self.held_blocks, self.timing_seed)
         if self.route == "model":
             self.library.pk_model_only_count(self.only_counts)
         return super().context(device)

@@ -1,5 +1,6 @@
 // Cores are threads, because Huawei's simulator keeps its buffers per thread. Only one runs at a
-// time, and a block runs until all its cores wait, so every run takes the same course.
+// time, and a block runs until all its cores wait, so every run takes the same course. Time passes
+// only when every core waits, in ticks.
 #include "machine.h"
 
 #include <semaphore.h>
@@ -8,7 +9,9 @@
 #include <csetjmp>
 #include <list>
 #include <map>
+#include <random>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace emulator {
@@ -18,6 +21,11 @@ constexpr int kFlags = 16;
 // The hardware counts each flag in four bits.
 constexpr size_t kMostPending = 15;
 constexpr uint64_t kAcrossBlocks = 0x01, kWithinBlock = 0x21;
+constexpr int kPollsPerTick = 64;
+// Under contention, in ticks. The first is on both sides of a roll call's patience.
+constexpr int kLatestStart = 24, kLatestStore = 3;
+// A launch in which nothing changes for this many ticks is taken to hang.
+constexpr int kLongestWait = 100;
 
 class Turn {
  public:
@@ -56,14 +64,18 @@ struct Core {
   std::list<Past> pending[kCoresPerBlock][kFlags];
   bool at_barrier = false;
   int barriers_passed = 0;
-  std::pair<const int32_t*, int32_t> last_read{};
+  std::pair<const int64_t*, int64_t> last_read{};
+  int polls_left = 0;
 };
 
 struct Counter {
-  int32_t value;
+  int64_t value;
   Past past;
-  int cleared_by;
-  int barriers_before_clearing;
+  bool cleared;
+  int first_user;
+  int barriers_before_first_use;
+  // No fault in a counter that ends as zero: a roll call's are erased, and not cleared first.
+  const char* misuse = nullptr;
 };
 
 struct Launch {
@@ -75,7 +87,10 @@ struct Launch {
   std::string problem{};
   int arrivals = 0;
   Past barrier{};
-  std::map<const int32_t*, Counter> counters{};
+  std::map<const int64_t*, Counter> counters{};
+  std::mt19937 random{contention.seed};
+  int tick = 0;
+  int last_change = 0;
 };
 
 Launch* launch;
@@ -121,12 +136,36 @@ bool step(int block) {
   return progress;
 }
 
+bool has_finished(int block) {
+  for (int index = 0; index <= vectors_per_block; ++index) {
+    if (!core_at(block, index).finished) return false;
+  }
+  return true;
+}
+
+int delay(int most) { return contention.seed ? launch->random() % (most + 1) : 0; }
+
 void schedule() {
-  for (bool progress = true; progress;) {
-    progress = false;
-    for (int block = 0; block < launch->blocks; ++block) {
+  // By the tick at which each may start. A block's three cores start together.
+  std::multimap<int, int> waiting;
+  for (int block = 0; block < launch->blocks; ++block) waiting.emplace(delay(kLatestStart), block);
+  const size_t room = launch->blocks - contention.held_blocks;
+  std::vector<int> running;
+  while (waiting.size() + running.size() > 0 && launch->problem.empty() &&
+         launch->tick - launch->last_change < kLongestWait) {
+    while (!waiting.empty() && running.size() < room && waiting.begin()->first <= launch->tick) {
+      running.push_back(waiting.extract(waiting.begin()).mapped());
+      launch->last_change = launch->tick;
+    }
+    bool progress = false;
+    for (const int block : running) {
       while (step(block)) progress = true;
     }
+    std::erase_if(running, has_finished);
+    launch->tick += !progress;
+  }
+  if (!waiting.empty() && running.empty() && launch->problem.empty()) {
+    launch->problem = "deadlock: a block never starts";
   }
   // Those that still wait find that their signal never came.
   for (int block = 0; block < launch->blocks; ++block) {
@@ -145,6 +184,29 @@ bool wait_until(const std::function<bool()>& condition) {
     self().can_go_on = nullptr;
   }
   return launch->problem.empty() && condition();
+}
+
+void publish(int64_t* address, Counter& counter, const Past& past) {
+  const int64_t stored = std::exchange(*address, counter.value);
+  const int due = launch->tick + delay(kLatestStore);
+  require(wait_until([&] { return launch->tick >= due; }), "the launch has ended");
+  *address = counter.value = stored;
+  counter.past = past;
+  launch->last_change = launch->tick;
+}
+
+// A core that reads the same value again is polling. It gets a few more reads in each tick.
+void poll(const int64_t* address, const Counter& counter) {
+  Core& core = self();
+  const auto is_news = [&] { return core.last_read != std::pair(address, counter.value); };
+  if (!is_news() && core.polls_left-- == 0) {
+    const int since = launch->tick;
+    const auto goes_on = [&] { return is_news() || launch->tick > since; };
+    require(wait_until(goes_on) && launch->tick - launch->last_change < kLongestWait,
+            "deadlock: a counter never changes");
+    core.polls_left = is_news() ? 0 : kPollsPerTick - 1;
+  }
+  core.last_read = {address, counter.value};
 }
 
 Past past_with(const Clock& finished) {
@@ -182,6 +244,7 @@ bool has_pending_flags(const Core& core) {
 
 int planted_fault = 0;
 int vectors_per_block = 2;
+Contention contention;
 
 void join(Clock& into, const Clock& other) {
   for (size_t i = 0; i < into.size(); ++i) into[i] = std::max(into[i], other[i]);
@@ -232,28 +295,28 @@ Clock await_ffts_flag(int flag) {
   return finished_in(place.block);
 }
 
-Clock flush_counter(const int32_t* address, const Clock& finished) {
+Clock flush_counter(int64_t* address, const Clock& finished) {
   Core& core = self();
   const auto found = launch->counters.find(address);
   if (found == launch->counters.end()) {
-    require(*address == 0, "a counter is used before it is cleared");
-    launch->counters[address] = {0, past_with(finished), place.block, core.barriers_passed};
+    launch->counters[address] = {*address, past_with(finished), *address == 0, place.block,
+                                 core.barriers_passed};
     return finished;
   }
   Counter& counter = found->second;
-  require(
-      counter.cleared_by == place.block || counter.barriers_before_clearing < core.barriers_passed,
-      "a counter is used while another block may still clear it");
+  if (counter.first_user != place.block) {
+    if (!counter.cleared) {
+      counter.misuse = "a counter is used before it is cleared, and is left set";
+    } else if (counter.barriers_before_first_use >= core.barriers_passed) {
+      counter.misuse = "a counter is used while another block may still clear it";
+    }
+  }
   if (*address != counter.value) {
-    counter.value = *address;
-    counter.past = past_with(finished);
+    publish(address, counter, past_with(finished));
     core.last_read = {};
     return finished;
   }
-  // A core that reads the same value again is polling.
-  require(wait_until([&] { return core.last_read != std::pair(address, counter.value); }),
-          "deadlock: a counter never changes");
-  core.last_read = {address, counter.value};
+  poll(address, counter);
   core.past.learn(counter.past);
   return finished_in(place.block);
 }
@@ -264,10 +327,14 @@ std::string run_blocks(int blocks, const std::function<void()>& cube,
   launch = &current;
   start_launch(blocks);
   schedule();
-  if (current.problem.empty() && std::ranges::any_of(current.cores, has_pending_flags)) {
+  if (!current.problem.empty()) return current.problem;
+  if (std::ranges::any_of(current.cores, has_pending_flags)) {
     return "an FFTS flag is left raised for the next kernel";
   }
-  return current.problem;
+  for (const auto& [address, counter] : current.counters) {
+    if (counter.misuse && counter.value != 0) return counter.misuse;
+  }
+  return "";
 }
 
 }  // namespace emulator

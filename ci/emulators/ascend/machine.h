@@ -30,6 +30,7 @@ int64_t extend_path(int64_t work);
 
 // Ends the launch. The host learns of it as it would of an error from CANN.
 [[noreturn]] void fail(const std::string& problem);
+constexpr char kTrapped[] = "the kernel trapped";
 
 inline void require(bool holds, const char* problem) {
   if (!holds) fail(problem);
@@ -40,7 +41,7 @@ void raise_ffts_flag(uint64_t message, const Clock& finished);
 Clock await_ffts_flag(int flag);
 // The scalar cache's flush of a word that blocks signal through. It publishes a store to that word,
 // or else brings in the last one published.
-Clock flush_counter(const int32_t* address, const Clock& finished);
+Clock flush_counter(int64_t* address, const Clock& finished);
 
 // Returns what went wrong, or nothing.
 std::string run_blocks(int blocks, const std::function<void()>& cube,
@@ -55,5 +56,14 @@ void finish_core();
 extern int planted_fault;
 // 2, or 1 where the compiler has made a kernel without cube code a launch of vector cores alone.
 extern int vectors_per_block;
+
+// What a kernel on another stream does to a launch.
+struct Contention {
+  // The AI cores that it holds until the launch is over, as it would if it waited for the launch's.
+  int held_blocks = 0;
+  // Unless this is zero, blocks start in any order and at any time, and counters change late.
+  uint32_t seed = 0;
+};
+extern Contention contention;
 
 }  // namespace emulator

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "machine.h"
+#include "ops/composite/ascend/launch.h"
 #include "ops/conv1d_qkv/ascend/launch.h"
 #include "ops/gated_delta/ascend/launch.h"
 #include "ops/gated_norm/ascend/launch.h"
@@ -19,6 +20,7 @@ int64_t launches;
 void* last_stream;
 aclError last_error;
 std::string last_message;
+std::function<void()> last_launch;
 
 void launch(int blocks, const std::function<void()>& cube, const std::function<void()>& vector) {
   ++launches;
@@ -49,12 +51,16 @@ aclError aclrtGetLastError(aclrtLastErrLevel) { return std::exchange(last_error,
 const char* aclGetRecentErrMsg() { return last_message.c_str(); }
 
 // build.py compiles each real device.cpp for each kind of core, with these prefixes on its names.
-#define DEFINE_LAUNCH(name, Plan)                                                                  \
-  void cube_##name(const Plan&, void*);                                                            \
-  void vector_##name(const Plan&, void*);                                                          \
-  void name(const Plan& plan, void* stream) {                                                      \
-    last_stream = stream;                                                                          \
-    launch(plan.blocks, [&] { cube_##name(plan, stream); }, [&] { vector_##name(plan, stream); }); \
+#define DEFINE_LAUNCH(name, Plan)                                                                 \
+  void cube_##name(const Plan&, void*);                                                           \
+  void vector_##name(const Plan&, void*);                                                         \
+  void name(const Plan& plan, void* stream) {                                                     \
+    last_stream = stream;                                                                         \
+    last_launch = [=] {                                                                           \
+      launch(                                                                                     \
+          plan.blocks, [&] { cube_##name(plan, stream); }, [&] { vector_##name(plan, stream); }); \
+    };                                                                                            \
+    last_launch();                                                                                \
   }
 
 namespace pk::ascend {
@@ -62,6 +68,7 @@ DEFINE_LAUNCH(launch_convolution, ConvPlan)
 DEFINE_LAUNCH(launch_chunked_delta, DeltaPlan)
 DEFINE_LAUNCH(launch_delta_update, DeltaPlan)
 DEFINE_LAUNCH(launch_gated_norm, NormPlan)
+DEFINE_LAUNCH(launch_slot_moves, MovePlan)
 }  // namespace pk::ascend
 
 PK_API void pk_emulator_configure(const char* name, int32_t blocks, int32_t fault) {
@@ -72,6 +79,17 @@ PK_API void pk_emulator_configure(const char* name, int32_t blocks, int32_t faul
 
 PK_API void pk_emulator_set_vectors_per_block(int32_t count) {
   emulator::vectors_per_block = count;
+}
+
+PK_API void pk_emulator_contend(int32_t held_blocks, uint32_t seed) {
+  emulator::contention = {held_blocks, seed};
+}
+
+// Runs the last launch again with the same arguments, as a graph does. Returns what went wrong.
+PK_API const char* pk_emulator_replay() {
+  last_launch();
+  last_error = ACL_SUCCESS;
+  return last_message.c_str();
 }
 
 PK_API int64_t pk_emulator_launches() { return launches; }

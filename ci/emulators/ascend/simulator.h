@@ -63,8 +63,9 @@ void store_rounded(Global& global, Source& tile) {
 #define get_block_idx() emulator::here().block
 #define get_subblockid() (emulator::here().core - 1)
 #define get_subblockdim() emulator::vectors_per_block
-#define dcci(address, lines) emulator::flush_counter(static_cast<int32_t*>(address), {})
+#define dcci(address, lines) emulator::flush_counter(static_cast<int64_t*>(address), {})
 #define dsb(scope)
+#define trap() emulator::fail(emulator::kTrapped)
 // The simulator has none of these modes.
 #define set_atomic_none()
 #define set_l1_3d_size(boundary)

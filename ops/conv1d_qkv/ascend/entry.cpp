@@ -7,7 +7,7 @@ namespace pk::ascend {
 namespace {
 
 pk_conv1d_qkv_args served(const pk_conv1d_qkv_args* given) {
-  const pk_conv1d_qkv_args a = validated(given);
+  const pk_conv1d_qkv_args a = validated(given, Snapshots::kOnlyReadIndices);
   refuse_unless(a.x.dtype != PK_FLOAT32 && a.out.dtype != PK_FLOAT32,
                 "x or the output is float32, expected bfloat16 or float16");
   const bool normalises = (a.flags & PK_CONV1D_L2NORM) && a.q_dim + a.k_dim > 0;
@@ -25,7 +25,7 @@ void run(const pk_conv1d_qkv_args& a, const pk_context& context) {
   const ConvShape shape{a.x.shape[0] * a.x.shape[1], qk_channels, a.x.shape[2] - qk_channels,
                         kHeadSize};
   const ConvPlan plan{a, tile_convolution(shape, kUbBytes, blocks * kVectorsPerBlock),
-                      static_cast<uint32_t>(blocks)};
+                      static_cast<uint32_t>(blocks), checks_indices(context)};
   checked_launch([&] { launch_convolution(plan, context.stream); });
 }
 

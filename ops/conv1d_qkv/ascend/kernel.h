@@ -5,10 +5,11 @@
 // rounds once. Meanwhile the next step's tokens load and the last step's results store.
 //
 // The core that holds a sequence's first token also takes all the tokens that see its history, and
-// updates its cache. No other core touches that slot's channels, so cores never wait for each
-// other.
+// updates its cache. No other core touches those channels of a slot that is written, so cores never
+// wait for each other.
 #pragma once
 
+#include "../../runtime/ascend/slots.h"
 #include "../../runtime/ascend/strided.h"
 #include "tiling.h"
 
@@ -20,6 +21,7 @@ class Convolution {
       : a_(plan.args),
         tiling_(plan.tiling),
         blocks_(plan.blocks),
+        checks_slots_(plan.checks_slots),
         ub_{static_cast<int>(plan.tiling.span)},
         io_(ub_.sum, 2 * ub_.span),
         outbox_(ub_.outputs, ub_.span),
@@ -27,6 +29,7 @@ class Convolution {
 
   AICORE void run() {
     const VectorCore core = start_vector_core(blocks_);
+    if (checks_slots_) check_slots(a_, a_.conv_states, a_.cache_indices, a_.x);
     inbox_.open();
     for (int share = core.number; share < blocks_ * kVectorsPerBlock; share += core.count) {
       for (int n = 0; tiling_.task(share, n, task_); ++n) run_task();
@@ -46,10 +49,11 @@ class Convolution {
 
   // The `kept` columns of a cache that come before a sequence, oldest first.
   struct Past {
+    // The sequence's own, and the one that holds the columns. Without the second they are zeros.
     int64_t slot;
+    int64_t source;
     int64_t first_column;
     int64_t kept;
-    bool stored;
   };
 
   AICORE void run_task() {
@@ -107,7 +111,7 @@ class Convolution {
 
   AICORE void run_sequence(int64_t n, const Piece& piece) {
     const bool cached = a_.conv_states.dtype != PK_ABSENT;
-    const Past past = cached ? cached_past(n) : Past{0, 0, history_, false};
+    const Past past = cached ? cached_past(n) : Past{0, kPadding, 0, history_};
     if (past.slot == kPadding) return write_zeros(piece);
 
     int slot = fetch_tokens(piece, piece.begin);
@@ -131,10 +135,11 @@ class Convolution {
   AICORE bool verifying() const { return a_.num_accepted_tokens.dtype != PK_ABSENT; }
 
   AICORE Past cached_past(int64_t n) const {
-    const int64_t columns = a_.conv_states.shape[2];
-    return {pool_slot(a_.cache_indices, n, 0, a_.conv_states.shape[0], a_.pad_slot_id),
+    const int64_t slots = a_.conv_states.shape[0], columns = a_.conv_states.shape[2];
+    const int64_t own = pool_slot(a_.cache_indices, n, 0, slots, a_.pad_slot_id);
+    return {own, read_slot(a_, n, own, slots),
             rollback_column(a_.num_accepted_tokens, n, columns - history_),
-            verifying() ? history_ : columns, resumes(a_.has_initial_state, a_.all_have_state, n)};
+            verifying() ? history_ : columns};
   }
 
   AICORE int rows_at(const Piece& piece, int64_t token) const {
@@ -164,8 +169,8 @@ class Convolution {
   // Fills the window from its start with a sequence's inputs: its past, and then its tokens.
   AICORE void load_inputs(const Past& past, Span sequence, int64_t first, int count) const {
     const int old = static_cast<int>(clamp_index(past.kept - first, 0, count));
-    if (old > 0 && past.stored) {
-      io_.load(ub_.window, columns_from(past.slot, past.first_column + first), old, channels_);
+    if (old > 0 && past.source != kPadding) {
+      io_.load(ub_.window, columns_from(past.source, past.first_column + first), old, channels_);
     } else {
       fill(ub_.window, 0.0f, old * channels_);
     }
@@ -255,6 +260,7 @@ class Convolution {
   const pk_conv1d_qkv_args& a_;
   const ConvTiling& tiling_;
   const int blocks_;
+  const bool checks_slots_;
   const ConvBuffers ub_;
   const StridedIo io_;
   DoubleBuffer<PIPE_MTE2, PIPE_V> inbox_;

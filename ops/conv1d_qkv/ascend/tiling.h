@@ -84,6 +84,7 @@ struct ConvPlan {
   pk_conv1d_qkv_args args;
   ConvTiling tiling;
   uint32_t blocks;
+  uint32_t checks_slots;
 };
 
 }  // namespace pk::ascend

@@ -25,6 +25,7 @@
 #pragma once
 
 #include "../../runtime/ascend/cube.h"
+#include "../../runtime/ascend/roll_call.h"
 #include "schedule.h"
 
 namespace pk::ascend {
@@ -39,7 +40,7 @@ class ChunkCube {
     set_ffts_base_addr(plan_.ffts);
     start_cube_core();
     Schedule schedule(plan_, get_block_idx());
-    if (schedule.batons() > 0) clear_counters(schedule.batons());
+    if (schedule.batons() > 0 && !start_relays(schedule.batons())) schedule.keep_scans_whole();
     await_peer(kConstantsReady);
     on_.identities.load(exchange_.identities);
     // The solve leaves the fractals above the diagonal alone.
@@ -98,13 +99,19 @@ class ChunkCube {
     return {{static_cast<int>(chunk % kWindow) * kHeldBytes}};
   }
 
-  // The workspace holds whatever its last user left.
-  AICORE void clear_counters(int batons) const {
+  // Returns whether they may run, and tells the vector cores.
+  AICORE bool start_relays(int batons) const {
+    // The workspace holds whatever its last user left.
     for (int number = get_block_idx(); number < batons; number += plan_.blocks) {
       for (int slice = 0; slice < kSlices; ++slice)
         set_counter(baton_of(plan_, number).counter(slice), 0);
     }
-    meet_all_cubes(kCountersCleared);
+    const RollCall roll(exchange_of(plan_, 0).roll_word, bytes_of<Exchange>(), plan_.blocks,
+                        plan_.ticket);
+    const bool together = roll.all_are_running(kCountersCleared);
+    set_counter(exchange_.runs_relays, together);
+    signal_peer<PIPE_FIX>(kRollCalled);
+    return together;
   }
 
   AICORE void run_leg() {
@@ -117,6 +124,11 @@ class ChunkCube {
       for (int64_t index = first; index < window.end; ++index) prepare(index);
       for (int slice = 0; slice < kSlices; ++slice) run_slice(slice, window);
       for (int64_t index = first; index < window.end; ++index) write_output(index);
+    }
+    // The vector cores read the last output before they store the state.
+    const bool ended = leg_.ends_scan() && leg_.scan.sequence.length > 0;
+    if (may_overflow(a_) && ended && vectors_store_state(plan_, leg_.scan)) {
+      signal_peer<PIPE_FIX>(kFinalStateReady);
     }
   }
 
@@ -336,11 +348,12 @@ class ChunkCube {
   }
 
   AICORE void finish_scan(int slice) const {
-    if (final_states(a_).dtype == PK_ABSENT) return;
-    const Strided rows = final_rows(plan_, leg_.scan, 0);
-    if (cube_can_store(rows)) return store_slice<float>(rows.first, slice);
-    store_slice<float>(exchange_.final_state, slice);
-    if (slice == kSlices - 1) signal_peer<PIPE_FIX>(kFinalStateReady);
+    if (vectors_store_state(plan_, leg_.scan)) {
+      store_slice<float>(exchange_.final_state, slice);
+      if (slice == kSlices - 1 && !may_overflow(a_)) signal_peer<PIPE_FIX>(kFinalStateReady);
+    } else if (final_states(a_).dtype != PK_ABSENT) {
+      store_slice<float>(final_rows(plan_, leg_.scan, 0).first, slice);
+    }
   }
 
   AICORE void write_output(int64_t index) {

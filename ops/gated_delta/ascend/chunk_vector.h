@@ -5,6 +5,7 @@
 // matrix. With l2norm, the lengths of q and k become part of the fp32 factors.
 #pragma once
 
+#include "../../runtime/ascend/slots.h"
 #include "gates.h"
 #include "schedule.h"
 #include "vector_io.h"
@@ -73,9 +74,12 @@ class ChunkVector {
   AICORE void run() {
     set_ffts_base_addr(plan_.ffts);
     const VectorCore core = start_vector_core(plan_.blocks);
+    if (plan_.checks_slots) check_slots(a_, a_.states, a_.state_indices, a_.q);
     build_masks();
     send_constants();
-    for (Schedule schedule(plan_, get_block_idx()); schedule.next(leg_);) {
+    Schedule schedule(plan_, get_block_idx());
+    if (schedule.batons() > 0 && !runs_relays()) schedule.keep_scans_whole();
+    while (schedule.next(leg_)) {
       if (state_slot(a_, leg_.scan.n) == kPadding) {
         zero_output(a_, outbox_, leg_.scan, half_, kVectorsPerBlock);
       } else if (leg_.scan.sequence.length > 0) {
@@ -91,6 +95,11 @@ class ChunkVector {
   }
 
  private:
+  AICORE bool runs_relays() const {
+    await_peer(kRollCalled);
+    return read_counter(exchange_.runs_relays);
+  }
+
   AICORE void run_leg() {
     gates_.select_head(io_, leg_.scan.head);
     for (int64_t first = leg_.chunks().first; first < leg_.chunks().end; first += kWindow) {
@@ -163,14 +172,7 @@ class ChunkVector {
   }
 
   AICORE void load_state() const {
-    if (has_initial_state(a_, leg_.scan.n)) {
-      const pk_tensor& states = a_.states.dtype != PK_ABSENT ? a_.states : a_.initial_state;
-      const int64_t slot = state_slot(a_, leg_.scan.n);
-      io_.load(ub_.state, state_rows(plan_, states, slot, leg_.scan.head, half_ * kOwnStateRows),
-               kOwnStateRows, kHeadSize);
-    } else {
-      fill(ub_.state, 0.0f, kOwnState);
-    }
+    load_initial_state(plan_, io_, leg_.scan, ub_.state, half_ * kOwnStateRows, kOwnStateRows);
   }
 
   AICORE void send_initial_state() {
@@ -180,10 +182,9 @@ class ChunkVector {
   }
 
   AICORE void store_final_state() const {
-    if (final_states(a_).dtype == PK_ABSENT || cube_can_store(final_rows(plan_, leg_.scan, 0))) {
-      return;
-    }
+    if (!vectors_store_state(plan_, leg_.scan)) return;
     await_peer(kFinalStateReady);
+    if (may_overflow(a_) && overflowed(a_, io_, leg_.scan, ub_.state)) return;
     io_.load(ub_.state, {exchange_.final_state + half_ * kOwnState, 1, 0}, 1, kOwnState);
     io_.store(own_final_rows(), ub_.state, kOwnStateRows, kHeadSize);
   }

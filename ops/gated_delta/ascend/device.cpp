@@ -10,7 +10,8 @@
 #include "chunk_cube.h"
 #endif
 
-// Blocks wait for each other, so they ask to be started together. Only bisheng has the qualifier.
+// Blocks that start together can run relays, which is faster. Where a compiler lacks the qualifier,
+// the roll call still keeps them from hanging.
 #ifdef __schedmode__
 #define PK_START_TOGETHER __schedmode__(1)
 #else

@@ -3,6 +3,7 @@
 #include "../validate.h"
 #include "exchange.h"
 #include "launch.h"
+#include "scans.h"
 
 namespace pk::ascend {
 namespace {
@@ -16,7 +17,8 @@ bool is_v_first(const pk_gated_delta_args& a) {
 }
 
 DeltaPlan make_plan(const pk_gated_delta_args* args, const pk_context& context, DeltaMode mode) {
-  const pk_gated_delta_args a = validated(args, mode);
+  const pk_gated_delta_args a = validated(
+      args, mode, mode == DeltaMode::kChunk ? Snapshots::kOnlyReadIndices : Snapshots::kRefused);
   refuse_unless(a.q.dtype != PK_FLOAT32, "q, k and v are float32, expected bfloat16 or float16");
   refuse_unless(a.q.shape[3] == kHeadSize && a.v.shape[3] == kHeadSize,
                 "the head sizes are K = " + std::to_string(a.q.shape[3]) +
@@ -26,7 +28,10 @@ DeltaPlan make_plan(const pk_gated_delta_args* args, const pk_context& context, 
           static_cast<uint32_t>(available_blocks(context)),
           is_v_first(a),
           reinterpret_cast<uint64_t>(context.workspace),
-          0};
+          0,
+          0,
+          checks_indices(context),
+          false};
 }
 
 class DeltaCall {
@@ -42,10 +47,13 @@ class DeltaCall {
     require_workspace(context_, workspace_bytes());
     if (mode_ == DeltaMode::kChunk) {
       plan_.ffts = ffts_address();
+      plan_.ticket = fresh_ticket();
       checked_launch([&] { launch_chunked_delta(plan_, context_.stream); });
-    } else {
-      checked_launch([&] { launch_delta_update(plan_, context_.stream); });
+      if (!may_overflow(plan_.args)) return;
+      plan_.checks_slots = false;
+      plan_.redoes = true;
     }
+    checked_launch([&] { launch_delta_update(plan_, context_.stream); });
   }
 
  private:

@@ -67,12 +67,14 @@ struct ChunkExchange {
   Gm decay = arena.take(2 * kFractal);
 };
 
+// A counter takes this many floats, so that it has a cache line of its own.
+constexpr int kLine = 128;
+
 // A state passes from leg to leg as its high part and its low part.
 struct Baton {
   GmArena arena;
   Gm state = arena.take(2 * kStateElements);
-  // For each slice, the number of legs that have handed it on, in a cache line of its own.
-  static constexpr int kLine = 128;
+  // For each slice, the number of legs that have handed it on.
   Gm counters = arena.take(kSlices * kLine, PK_FLOAT32);
 
   AICORE Gm counter(int slice) const { return counters + slice * kLine; }
@@ -92,6 +94,9 @@ struct Exchange {
   // As in a baton.
   Gm initial_state = arena.take(2 * kStateElements);
   Gm final_state = arena.take(kStateElements, PK_FLOAT32);
+  // Counters: the block's word in the roll call, and the outcome for its vector cores.
+  Gm roll_word = arena.take(kLine, PK_FLOAT32);
+  Gm runs_relays = arena.take(kLine, PK_FLOAT32);
   Gm chunks = arena.take(kWindow * bytes_of<ChunkExchange>() / sizeof(Bits));
   Gm batons = arena.take(kBatonsPerBlock * bytes_of<Baton>() / sizeof(Bits));
 
@@ -117,6 +122,7 @@ enum ExchangeFlag {
   kInitialStateReady,
   kFinalStateReady,
   kCountersCleared,
+  kRollCalled,
 };
 
 }  // namespace pk::ascend

@@ -21,6 +21,10 @@ struct DeltaPlan {
   int64_t v_first;
   uint64_t workspace;
   uint64_t ffts;
+  int64_t ticket;
+  uint32_t checks_slots;
+  // The update's kernel follows a chunked call, and runs only the scans that overflowed there.
+  uint32_t redoes;
 };
 
 }  // namespace pk::ascend

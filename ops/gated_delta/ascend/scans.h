@@ -33,9 +33,14 @@ AICORE inline Strided state_rows(const DeltaPlan& plan, const pk_tensor& states,
           row_step};
 }
 
+// Sequence n's slot among the states that it starts from, or kPadding if it starts from zeros.
+AICORE inline int64_t initial_slot(const pk_gated_delta_args& a, int64_t n) {
+  if (a.states.dtype != PK_ABSENT) return read_slot(a, n, state_slot(a, n), a.states.shape[0]);
+  return a.initial_state.dtype != PK_ABSENT ? n : kPadding;
+}
+
 AICORE inline bool has_initial_state(const pk_gated_delta_args& a, int64_t n) {
-  return a.states.dtype != PK_ABSENT ? resumes(a.has_initial_state, a.all_have_state, n)
-                                     : a.initial_state.dtype != PK_ABSENT;
+  return initial_slot(a, n) != kPadding;
 }
 
 // May be absent.
@@ -47,10 +52,17 @@ AICORE inline Strided final_rows(const DeltaPlan& plan, const Scan& scan, int ro
   return state_rows(plan, final_states(plan.args), state_slot(plan.args, scan.n), scan.head, row);
 }
 
-// Any other state leaves through the vector cores.
-AICORE inline bool cube_can_store(Strided rows) {
-  return rows.first.dtype == PK_FLOAT32 && rows.first.address % 32 == 0 && rows.element_step == 1 &&
-         rows.vector_step == kHeadSize;
+// The cube's operands have the inputs' dtype, and a state or a correction can outgrow fp16. That
+// makes every later output of its scan infinite or NaN. The chunked kernel then leaves the scan's
+// final state unwritten, and the update's kernel runs the scan again in fp32.
+AICORE inline bool may_overflow(const pk_gated_delta_args& a) { return a.q.dtype == PK_FLOAT16; }
+
+// Otherwise the cube stores the scan's final state itself, or there is none.
+AICORE inline bool vectors_store_state(const DeltaPlan& plan, const Scan& scan) {
+  if (final_states(plan.args).dtype == PK_ABSENT) return false;
+  const Strided rows = final_rows(plan, scan, 0);
+  return may_overflow(plan.args) || rows.first.dtype != PK_FLOAT32 ||
+         rows.first.address % 32 != 0 || rows.element_step != 1 || rows.vector_step != kHeadSize;
 }
 
 }  // namespace pk::ascend

@@ -9,6 +9,9 @@
 // block prepares its leg, waits for the state, advances it and hands it on. The next block starts
 // on one slice of the state while this one is at the other. A leg only waits for one that was dealt
 // before it.
+//
+// Relays need every block to be running. If a roll call finds that they are not, each scan stays
+// whole, which gives the same bits.
 #pragma once
 
 #include "exchange.h"
@@ -71,6 +74,12 @@ class Schedule {
   // The same on every core, and below kBatonsPerBlock for each block.
   AICORE int batons() const {
     return most_legs_ > 1 ? static_cast<int>(relayed_ * relayed_heads_) : 0;
+  }
+
+  // No block then waits for another. Every core of the launch calls this before next(), or none.
+  AICORE void keep_scans_whole() {
+    for (int i = 0; i < relayed_; ++i) relays_[i].legs = 1;
+    most_legs_ = 1;
   }
 
   // Relays come first, because other blocks wait for them.

@@ -1,9 +1,11 @@
-// The gated delta rule token by token on the vector cores, for decode and verification.
+// The gated delta rule token by token on the vector cores, for decode and verification. It also
+// redoes the scans that overflowed in the chunked kernel.
 //
 // A core takes one scan at a time and keeps its whole fp32 state in UB, in the orientation that the
 // pool has. The state is read once, and written once for each slot that it goes to.
 #pragma once
 
+#include "../../runtime/ascend/slots.h"
 #include "gates.h"
 #include "vector_io.h"
 
@@ -44,35 +46,56 @@ class DeltaUpdate {
     const VectorCore core = start_vector_core(plan_.blocks);
     const int64_t heads = a_.v.shape[2];
     const int64_t scans = sequence_count(a_.cu_seqlens, a_.q.shape[0]) * heads;
+    if (plan_.checks_slots) check_slots(a_, a_.states, a_.state_indices, a_.q, columns());
     fill(ub_.ones, 1.0f, kTile);
     for (int64_t index = core.number; index < scans; index += core.count) {
       const int64_t n = index / heads;
       scan_ = {n, index % heads, sequence_span(a_.cu_seqlens, n, a_.q.shape[1])};
-      if (scan_.sequence.length > 0) run_scan();
+      if (scan_.sequence.length > 0) plan_.redoes ? redo_scan() : update_scan();
     }
-    zero_unused_rows(a_, outbox_, core);
+    if (!plan_.redoes) zero_unused_rows(a_, outbox_, core);
     outbox_.close();
     pipe_barrier(PIPE_ALL);
   }
 
  private:
-  AICORE void run_scan() {
-    const int64_t columns = a_.slot_per_token ? a_.state_indices.shape[1] : 1;
+  AICORE int64_t columns() const { return a_.slot_per_token ? a_.state_indices.shape[1] : 1; }
+
+  AICORE void update_scan() {
     const int64_t start =
-        state_slot(a_, scan_.n, rollback_column(a_.num_accepted_tokens, scan_.n, columns - 1));
+        state_slot(a_, scan_.n, rollback_column(a_.num_accepted_tokens, scan_.n, columns() - 1));
     if (start == kPadding) return zero_output(a_, outbox_, scan_, 0, 1);
 
+    start_tokens();
+    io_.load(ub_.state, pool_rows(start), kHeadSize, kHeadSize);
+    run_tokens();
+    if (!a_.slot_per_token) store_state(start);
+  }
+
+  // Padding has zeros for outputs, so it is never redone.
+  AICORE void redo_scan() {
+    if (!overflowed(a_, io_, scan_, ub_.state)) return;
+    start_tokens();
+    load_initial_state(plan_, io_, scan_, ub_.state, 0, kHeadSize);
+    run_tokens();
+    if (final_states(a_).dtype != PK_ABSENT) {
+      io_.store(final_rows(plan_, scan_, 0), ub_.state, kHeadSize, kHeadSize);
+    }
+  }
+
+  AICORE void start_tokens() {
     fetch_token(0);
     raw_gates_.select_head(io_, scan_.head);
-    io_.load(ub_.state, pool_rows(start), kHeadSize, kHeadSize);
+  }
+
+  AICORE void run_tokens() {
     for (int64_t token = 0; token < scan_.sequence.length; ++token) {
       const Gates gates = unpack_token();
       if (token + 1 < scan_.sequence.length) fetch_token(token + 1);
       advance_state(gates);
       write_output(token);
-      if (a_.slot_per_token && token < columns) store_state(state_slot(a_, scan_.n, token));
+      if (a_.slot_per_token && token < columns()) store_state(state_slot(a_, scan_.n, token));
     }
-    if (!a_.slot_per_token) store_state(start);
   }
 
   struct Gates {

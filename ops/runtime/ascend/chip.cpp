@@ -2,7 +2,9 @@
 
 #include <acl/acl.h>
 
+#include <atomic>
 #include <cctype>
+#include <random>
 
 namespace pk::ascend {
 namespace {
@@ -44,6 +46,15 @@ uint64_t ffts_address() {
   void* address = nullptr;
   check(aclrtGetHardwareSyncAddr(&address), "aclrtGetHardwareSyncAddr");
   return reinterpret_cast<uint64_t>(address);
+}
+
+int64_t fresh_ticket() {
+  // Random, since another process or another copy of this library may have had the memory.
+  static std::atomic<int64_t> next = [] {
+    std::random_device source;
+    return std::uniform_int_distribution<int64_t>(int64_t{1} << 61, int64_t{1} << 62)(source);
+  }();
+  return next += 2;
 }
 
 void checked_launch(const std::function<void()>& launch) {

@@ -13,6 +13,9 @@ int available_blocks(const pk_context& context);
 // Where the current device keeps its cross-core flags.
 uint64_t ffts_address();
 
+// For a RollCall. Two words from here on are unlike anything that a workspace may hold.
+int64_t fresh_ticket();
+
 // Runs `launch`, and throws what the runtime has to say against it.
 void checked_launch(const std::function<void()>& launch);
 

@@ -29,6 +29,11 @@ AICORE inline void start_core() {
   set_mask_norm();
 }
 
+// Ends the launch with an AI core exception, which the host gets when it next waits for the stream.
+AICORE inline void trap_unless(bool holds) {
+  if (!holds) trap();
+}
+
 // Whatever pipe To is given from now on waits for all that From was given so far.
 template <pipe_t From, pipe_t To>
 AICORE inline void order() {
@@ -80,7 +85,7 @@ AICORE inline void signal_peer(int flag) {
 // Holds back all of this core's later work.
 AICORE inline void await_peer(int flag) { wait_flag_dev(flag); }
 
-// Waits until every cube core of the launch has come this far.
+// Waits until every cube core of the launch has come this far. roll_call.h says when that is safe.
 AICORE inline void meet_all_cubes(int flag) {
   ffts_cross_core_sync(PIPE_FIX, 1 | flag << 8);
   wait_flag_dev(flag);
@@ -88,22 +93,36 @@ AICORE inline void meet_all_cubes(int flag) {
 
 // FFTS has no flag from one block to another, so they signal through counters in global memory.
 // The scalar pipe's cache is not coherent: each needs its own line, which is flushed at every use.
-AICORE inline volatile __gm__ int32_t* flushed_counter(Gm counter) {
+AICORE inline volatile __gm__ int64_t* flushed_counter(Gm counter) {
   __asm__ __volatile__("");
   dcci(reinterpret_cast<__gm__ void*>(counter.address), SINGLE_CACHE_LINE);
   __asm__ __volatile__("");
   dsb(DSB_DDR);
-  return reinterpret_cast<volatile __gm__ int32_t*>(counter.address);
+  return reinterpret_cast<volatile __gm__ int64_t*>(counter.address);
 }
 
 // Does not wait for the other pipes.
-AICORE inline void set_counter(Gm counter, int32_t value) {
-  *reinterpret_cast<volatile __gm__ int32_t*>(counter.address) = value;
+AICORE inline void set_counter(Gm counter, int64_t value) {
+  *reinterpret_cast<volatile __gm__ int64_t*>(counter.address) = value;
   flushed_counter(counter);
 }
 
-AICORE inline void await_counter(Gm counter, int32_t value) {
-  while (*flushed_counter(counter) != value) continue;
+AICORE inline int64_t read_counter(Gm counter) { return *flushed_counter(counter); }
+
+// Returns the new value. The block that writes it must be running, so only a fault can keep it back
+// for this many polls, which take seconds.
+AICORE inline int64_t await_change(Gm counter, int64_t old) {
+  constexpr int kMostPolls = 1 << 26;
+  int64_t value = read_counter(counter);
+  for (int polls = 0; value == old; value = read_counter(counter)) {
+    trap_unless(++polls < kMostPolls);
+  }
+  return value;
+}
+
+// For a counter that rises from zero.
+AICORE inline void await_counter(Gm counter, int64_t value) {
+  for (int64_t seen = 0; seen != value;) seen = await_change(counter, seen);
 }
 
 }  // namespace pk::ascend

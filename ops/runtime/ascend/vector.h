@@ -207,13 +207,18 @@ AICORE inline float read_scalar(Ub<float> src, int index) {
   return value;
 }
 
+// The caller orders the scalar pipe with the others.
+AICORE inline void write_scalar(Ub<int32_t> dst, int index, int32_t value) {
+  ScalarTile<int32_t> block;
+  pto::TASSIGN(block, (dst + index / 8 * 8).address);
+  block.SetValue(index % 8, value);
+}
+
 // table[i] = i / period * step + i % period * spread
 AICORE inline void fill_indices(Ub<int32_t> table, int period, int step, int spread, int count) {
   order<PIPE_V, PIPE_S>();
   for (int i = 0; i < 8 * period; ++i) {
-    ScalarTile<int32_t> block;
-    pto::TASSIGN(block, (table + i / 8 * 8).address);
-    block.SetValue(i % 8, i / period * step + i % period * spread);
+    write_scalar(table, i, i / period * step + i % period * spread);
   }
   order<PIPE_S, PIPE_V>();
   for (int done = 8 * period; done < count; done *= 2) {

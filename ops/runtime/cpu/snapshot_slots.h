@@ -1,17 +1,9 @@
-// Where a sequence's first state comes from, and where its states from the middle go.
+// Where a sequence's states from the middle go.
 #pragma once
 
 #include "../sequences.h"
 
 namespace pk {
-
-// The slot that sequence n resumes from, given its own. kPadding means that it starts from zeros.
-template <class Args>
-static inline int64_t read_slot(const Args& a, int64_t n, int64_t own, int64_t slots) {
-  if (!resumes(a.has_initial_state, a.all_have_state, n)) return kPadding;
-  if (a.read_indices.dtype == PK_ABSENT) return own;
-  return pool_slot(a.read_indices, n, 0, slots, a.pad_slot_id);
-}
 
 struct Snapshot {
   int64_t offset;  // the sequence's tokens before it

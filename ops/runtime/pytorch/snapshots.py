@@ -1,6 +1,6 @@
 """The arguments with which a sequence resumes from another slot, or leaves states from its middle.
 
-Only the CPU takes them, and its library checks their values.
+The CPU takes them all, and Ascend takes read_indices. Each library checks their values.
 """
 
 from collections.abc import Iterator

@@ -103,7 +103,7 @@ void touch_global(const Instruction& by, Access access, const void* first, size_
 // How often a core polls depends on timing, so a counter's bytes are not counted.
 void touch_counter(const void* address) {
   const uintptr_t begin = reinterpret_cast<uintptr_t>(address);
-  require(role_of(kWrite, begin, begin + sizeof(int32_t)) == Region::kWorkspace,
+  require(role_of(kWrite, begin, begin + sizeof(int64_t)) == Region::kWorkspace,
           "a counter lies outside the workspace");
 }
 

@@ -37,6 +37,7 @@ void ffts_cross_core_sync(pipe_t pipe, uint64_t message);
 void wait_flag_dev(int flag);
 void dcci(void* address, int lines);
 inline void dsb(int) {}
+inline void trap() { emulator::fail(emulator::kTrapped); }
 
 // vector.cpp. After the operands come the number of repeats, each operand's stride from one 32-byte
 // block to the next, and each operand's stride from one repeat to the next.

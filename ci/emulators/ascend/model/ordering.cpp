@@ -99,5 +99,5 @@ void wait_flag_dev(int flag) { stall_core(await_ffts_flag(flag)); }
 void dcci(void* address, int lines) {
   require(lines == SINGLE_CACHE_LINE, "only the flush of one line is modelled");
   touch_counter(address);
-  stall_core(flush_counter(static_cast<int32_t*>(address), drained(PIPE_S)));
+  stall_core(flush_counter(static_cast<int64_t*>(address), drained(PIPE_S)));
 }
