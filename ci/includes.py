@@ -1,4 +1,7 @@
-"""Includes point one way: an operator to itself and the runtime, and the runtime to itself."""
+"""Includes point one way: an operator to itself and the runtime, and the runtime to itself.
+
+Only ops/composite may include several operators, and of each only its abi.h.
+"""
 
 import argparse
 import re
@@ -21,13 +24,17 @@ def wrong_includes(ops: Path) -> Iterator[str]:
     if not (sources := sorted(path for path in ops.rglob("*") if path.suffix in _SUFFIXES)):
         yield f"{ops} has no sources"
     for source in sources:
-        allowed = dict.fromkeys((source.relative_to(ops).parts[0], "runtime"))
+        folders = dict.fromkeys((source.relative_to(ops).parts[0], "runtime"))
+        allowed, expected = [ops / name for name in folders], " or ".join(folders)
+        if "composite" in folders:
+            allowed += ops.glob("*/abi.h")
+            expected += ", or an operator's abi.h"
         for number, line in enumerate(source.read_text(encoding="utf-8").splitlines(), 1):
             found = _INCLUDE.match(line)
             path = _included(found[1], source, ops) if found else None
-            if found and path and not any(path.is_relative_to(ops / name) for name in allowed):
+            if found and path and not any(map(path.is_relative_to, allowed)):
                 place = f"{source.relative_to(ops.parent)}:{number}"
-                yield f"{place} includes {found[1]}, expected only {' or '.join(allowed)}"
+                yield f"{place} includes {found[1]}, expected only {expected}"
 
 
 if __name__ == "__main__":

@@ -28,11 +28,14 @@ RIGHT = {
     "prefillkit/ops/toy/__init__.py": "from . import native\nfrom .. import runtime",
     "prefillkit/ops/toy/native.py": "from ..runtime import checks",
     "prefillkit/ops/other/__init__.py": "",
+    "prefillkit/ops/composite/__init__.py": "from .. import other, toy",
     "ops/runtime/abi.h": "#include <stdint.h>",
     "ops/runtime/cuda/launch.cuh": '#include "../abi.h"',
     "ops/toy/abi.h": '#include "../runtime/abi.h"',
     "ops/toy/cpu/toy.cpp": '#include "../abi.h"\n#include "runtime/abi.h"',
     "ops/other/abi.h": "",
+    "ops/other/validate.h": "",
+    "ops/composite/abi.h": '#include "../toy/abi.h"\n#include "../other/abi.h"',
     "ci/model.h": "",
 }
 #: An editable install's hook would find the real package first.
@@ -74,6 +77,7 @@ def test_the_right_way_passes(tmp_path):
         ("prefillkit/ops/runtime/checks.py", "prefillkit.ops.other"),
         ("prefillkit/ops/toy/native.py", "prefillkit.ops.other"),
         ("prefillkit/ops/toy/native.py", "prefillkit.ops.reference"),
+        ("prefillkit/ops/toy/native.py", "prefillkit.ops.composite"),
         ("prefillkit/ops/toy/native.py", "prefillkit.ops"),
         ("prefillkit/ops/toy/native.py", "prefillkit.models"),
         ("prefillkit/models/family.py", "prefillkit.distributed"),
@@ -99,6 +103,8 @@ def test_a_wrong_import_fails(tmp_path, file, imported):
         ("ops/toy/cpu/toy.cpp", '#include "../../other/abi.h"'),
         ("ops/toy/abi.h", '#include "../runtime/../other/abi.h"'),
         ("ops/toy/abi.h", '#include "../../ci/model.h"'),
+        ("ops/toy/abi.h", '#include "../composite/abi.h"'),
+        ("ops/composite/abi.h", '#include "../other/validate.h"'),
     ],
 )
 def test_a_wrong_include_fails(tmp_path, file, include):

@@ -1,1 +1,1 @@
-"""The ACLNN operators without CANN. docs/aclnn.md says how it is imitated."""
+"""The ACLNN operators without CANN. docs/checks.md says what its imitation cannot show."""

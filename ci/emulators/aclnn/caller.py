@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_DTYPE_CODES = {
+DTYPE_CODES = {
     torch.float32: 0,
     torch.float16: 1,
     torch.int32: 3,
@@ -51,7 +51,7 @@ class View:
         return cls(
             tensor.shape,
             tensor.stride(),
-            _DTYPE_CODES[tensor.dtype],
+            DTYPE_CODES[tensor.dtype],
             _FORMAT_CODES.get(tensor.ndim, _ND),
             int(tensor.storage_offset()),
             storage.nbytes() // tensor.itemsize,

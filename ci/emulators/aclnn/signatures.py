@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .caller import Argument
 
-CONV, DELTA = "aclnnCausalConv1dQkv", "aclnnMegaChunkGdn"
+CONV, DELTA, PREFILL = "aclnnCausalConv1dQkv", "aclnnMegaChunkGdn", "aclnnMegaGdnPrefillOp"
 
 
 class ConvArguments(NamedTuple):
@@ -51,3 +51,32 @@ class DeltaArguments(NamedTuple):
     h: Argument = None
     vNew: Argument = None
     finalState: Argument = None
+
+
+class PrefillArguments(NamedTuple):
+    mixedQkv: Argument = None
+    b: Argument = None
+    a: Argument = None
+    z: Argument = None
+    convWeight: Argument = None
+    convState: Argument = None
+    aLog: Argument = None
+    dtBias: Argument = None
+    convStateReadIndices: Argument = None
+    convStateWriteIndices: Argument = None
+    ssmStateReadIndices: Argument = None
+    ssmStateWriteIndices: Argument = None
+    ssmCache: Argument = None
+    maskLower: Argument = None
+    maskFull: Argument = None
+    minusIdentity: Argument = None
+    cuSeqlens: Argument = None
+    normWeight: Argument = None
+    fftsAddr: int = 0
+    numMatrices: int = 0
+    normOutput: Argument = None
+    convStateOut: Argument = None
+    ssmCacheOut: Argument = None
+
+
+SIGNATURES = {CONV: ConvArguments, DELTA: DeltaArguments, PREFILL: PrefillArguments}

@@ -9,18 +9,11 @@ namespace {
 
 constexpr char kName[] = "aclnnCausalConv1dQkv";
 
-pk_tensor swap_axes(pk_tensor tensor, int first) {
-  std::swap(tensor.shape[first], tensor.shape[first + 1]);
-  std::swap(tensor.stride[first], tensor.stride[first + 1]);
-  return tensor;
-}
-
 // [T, D] is one batch entry of packed sequences, or else T sequences of one token.
 pk_tensor batched_x(const ConvArguments& a) {
   const pk_tensor& x = a.x.view();
   if (a.x.rank() == 3) return x;
-  const pk_tensor packed{x.data, x.dtype, {1, x.shape[0], x.shape[1]}, {0, x.stride[0], 1}};
-  return a.packed() ? packed : swap_axes(packed, 0);
+  return a.packed() ? batch_of_one(x) : swap_axes(batch_of_one(x), 0);
 }
 
 // The C ABI keeps as many inputs as it is shown columns, and wants no spare slots without indices.
@@ -70,6 +63,8 @@ class ConvCall final : public Call {
 
   void launch(const pk_context& given) const override {
     pk_context context = given;
+    // The first phase has checked them. An empty sequence may repeat a slot here.
+    context.trusts_indices = 1;
     context.workspace_bytes -= table_.bytes();
     void* table = static_cast<char*>(context.workspace) + context.workspace_bytes;
     table_.upload(table, context.stream);

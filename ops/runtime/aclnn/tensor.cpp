@@ -120,6 +120,13 @@ Tensor::Tensor(const char* name, const aclTensor* given, Dtypes dtypes) : name_(
   bytes_ = multiply_add(name, reach, dtype.bytes);
 }
 
+bool Tensor::is_same_view(const Tensor& other) const {
+  for (int axis = 0; axis < rank_; ++axis) {
+    if (view_.shape[axis] > 1 && view_.stride[axis] != other.view_.stride[axis]) return false;
+  }
+  return view_.data == other.view_.data;
+}
+
 void Tensor::require_shape(std::initializer_list<int64_t> shape) const {
   const auto matches = [](int64_t wanted, int64_t size) {
     return wanted == kAnySize || wanted == size;
@@ -143,6 +150,12 @@ void Tensor::require_dense_rows() const {
 void Tensor::require_contiguous() const {
   if (!is_dense(view_, rank_, rank_)) {
     refuse(name_, " has strides ", listed(view_.stride, rank_), ", expected it contiguous");
+  }
+}
+
+void Tensor::require_contiguous_slots() const {
+  if (!is_dense(view_, rank_, rank_ - 1)) {
+    refuse(name_, " has strides ", listed(view_.stride, rank_), ", expected each slot contiguous");
   }
 }
 

@@ -8,6 +8,7 @@
 
 #include "aclnn_causal_conv1d_qkv.h"
 #include "aclnn_mega_chunk_gdn.h"
+#include "aclnn_mega_gdn_prefill_op.h"
 
 extern "C" size_t __sanitizer_get_current_allocated_bytes();
 
@@ -61,6 +62,20 @@ aclnnStatus plan_delta_rule(bool resumes, uint64_t* size, aclOpExecutor** execut
                                            none, none, none, none, state, size, executor);
 }
 
+aclnnStatus plan_prefill(int64_t taps, uint64_t* size, aclOpExecutor** executor) {
+  static const Tensor mixed({2, 384}), gate({2, 1}), z({2, 1, 128}), out({2, 1, 128});
+  static const Tensor weight({4, 384}), per_head({1}, ACL_FLOAT), norm({128});
+  static const Tensor conv({2, 5, 384}), ssm({2, 1, 128, 128}, ACL_FLOAT), read({1}, ACL_INT32);
+  static Tensor write({1}, ACL_INT32), starts({2}, ACL_INT32);
+  const Tensor other_weight({taps, 384});
+  write.storage[0] = 1;
+  starts.storage[1] = 2;
+  return aclnnMegaGdnPrefillOpGetWorkspaceSize(
+      mixed, gate, gate, z, taps == 4 ? weight : other_weight, conv, per_head, per_head, read,
+      write, read, write, ssm, nullptr, nullptr, nullptr, starts, norm, 0, 1, out, conv, ssm, size,
+      executor);
+}
+
 template <class Plan>
 void launch_in_every_way(Plan plan, decltype(aclnnMegaChunkGdn) launch) {
   uint64_t size = 0;
@@ -83,10 +98,13 @@ size_t heap_after_a_round() {
   expect(kInvalid, plan_convolution(ACL_FLOAT, 128, &size, &executor));
   expect(kInvalid, plan_convolution(ACL_BF16, 64, &size, &executor));
   expect(kNull, plan_delta_rule(true, &size, &executor));
+  expect(kInvalid, plan_prefill(5, &size, &executor));
   launch_in_every_way([](auto... results) { return plan_convolution(ACL_BF16, 128, results...); },
                       aclnnCausalConv1dQkv);
   launch_in_every_way([](auto... results) { return plan_delta_rule(false, results...); },
                       aclnnMegaChunkGdn);
+  launch_in_every_way([](auto... results) { return plan_prefill(4, results...); },
+                      aclnnMegaGdnPrefillOp);
   return __sanitizer_get_current_allocated_bytes();
 }
 

@@ -9,11 +9,29 @@ from dataclasses import replace
 import pytest
 import torch
 
+from ci.emulators.aclnn import caller as calling
 from ci.emulators.aclnn.caller import AclnnError, View
-from ci.emulators.aclnn.signatures import CONV, DELTA, ConvArguments, DeltaArguments
+from ci.emulators.aclnn.signatures import (
+    CONV,
+    DELTA,
+    PREFILL,
+    ConvArguments,
+    DeltaArguments,
+    PrefillArguments,
+)
 
 NULL, INVALID, RUNTIME = 161001, 161002, 361001
 FRACTAL_NZ = 29
+
+
+@pytest.fixture(autouse=True, params=["bfloat16", "float16"])
+def half(request, monkeypatch):
+    """Each test runs again with the two dtypes swapped. Our bits are ordinary numbers in both."""
+    if request.param == "float16":
+        codes = calling.DTYPE_CODES
+        swapped = {torch.bfloat16: codes[torch.float16], torch.float16: codes[torch.bfloat16]}
+        monkeypatch.setattr(calling, "DTYPE_CODES", codes | swapped)
+    return request.param
 
 
 def ones(*shape, dtype=torch.bfloat16):
@@ -39,7 +57,23 @@ def delta():
     )
 
 
-CALLS = {CONV: conv, DELTA: delta}
+def prefill():
+    conv_state, ssm = ones(2, 3, 384), ones(2, 1, 128, 128)
+    read, write = torch.tensor([[0], [1]], dtype=torch.int32)
+    return PrefillArguments(
+        *(ones(3, 384), ones(3, 1), ones(3, 1), ones(3, 1, 128), ones(4, 384), conv_state),
+        *(ones(1, dtype=torch.float32) for _ in ("aLog", "dtBias")),
+        *(index.clone() for index in (read, write, read, write)),
+        ssmCache=ssm,
+        cuSeqlens=torch.tensor([0, 3], dtype=torch.int32),
+        normWeight=ones(128),
+        normOutput=ones(3, 1, 128),
+        convStateOut=conv_state,
+        ssmCacheOut=ssm,
+    )
+
+
+CALLS = {CONV: conv, DELTA: delta, PREFILL: prefill}
 TENSORS = [
     (name, field)
     for name, make in CALLS.items()
@@ -155,7 +189,7 @@ STATE = ones(1, 1, 128, 128)
     [
         ({"k": ones(1, 3, 1, 128).half()}, "k must have the dtype of q"),
         ({"out": ones(1, 3, 1, 128).half()}, "out must have the dtype of q"),
-        ({"g": ones(1, 3, 1)}, "g is bfloat16, expected float32"),
+        ({"g": ones(1, 3, 1)}, "float16, expected float32"),
         ({"cuSeqlens": torch.zeros(2)}, "cuSeqlens is float32, expected int32 or int64"),
         ({"cuSeqlens": torch.zeros(0).int()}, "cuSeqlens is empty"),
         ({"q": ones(2, 3, 1, 128)}, "q has shape [2, 3, 1, 128], expected [1, any, any, any]"),
@@ -171,6 +205,55 @@ STATE = ones(1, 1, 128, 128)
 def test_a_wrong_delta_rule(npu, changes, text):
     with refused(npu, INVALID, text):
         npu.caller.plan(DELTA, delta()._replace(**changes))
+
+
+POOL, ROWS = ones(3, 1, 128, 128), ones(4, 1, 128)
+
+
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        ({"mixedQkv": ones(3, 384).float()}, "mixedQkv is float32, expected bfloat16 or float16"),
+        ({"mixedQkv": ones(1, 3, 384)}, "mixedQkv has shape [1, 3, 384], expected [any, any]"),
+        ({"mixedQkv": ones(384, 3).T}, "expected 1 on its last axis"),
+        (
+            {"mixedQkv": ones(3, 512)},
+            "mixedQkv has 512 channels, expected 128 for each of the 1 heads",
+        ),
+        ({"mixedQkv": ones(3, 128)}, "mixedQkv has 128 channels"),
+        ({"z": ones(3, 2, 64)}, "z has shape [3, 2, 64], expected [3, any, 128]"),
+        ({"z": ones(3, 1, 128).half()}, "z must have the dtype of mixedQkv"),
+        ({"z": ones(3, 2, 128)[:, :1]}, "expected it contiguous"),
+        ({"normOutput": ones(2, 1, 128)}, "normOutput has shape [2, 1, 128], expected [3, 1, 128]"),
+        ({"a": ones(1, 3)}, "a has shape [1, 3], expected [3, 1]"),
+        ({"b": ones(3, 2)}, "b has shape [3, 2], expected [3, 1]"),
+        ({"aLog": ones(2)}, "aLog has shape [2], expected [1]"),
+        ({"dtBias": ones(2)}, "dtBias has shape [2], expected [1]"),
+        ({"normWeight": ones(64)}, "normWeight has shape [64], expected [128]"),
+        ({"convWeight": ones(384, 4)}, "convWeight has shape [384, 4], expected [any, 384]"),
+        ({"convWeight": ones(1, 384)}, "weight must have 2 to 4 taps"),
+        ({"convState": ones(2, 2, 384)}, "convState has 2 rows, expected at least 3"),
+        ({"convState": ones(2, 384, 3).mT}, "expected each slot contiguous"),
+        ({"convStateOut": ones(3, 3, 384)}, "convStateOut has shape [3, 3, 384], expected [2, 3,"),
+        ({"ssmCache": ones(2, 2, 128, 128)}, "expected [any, 1, 128, 128]"),
+        ({"ssmCacheOut": POOL[:2].float()}, "ssmCacheOut must have the dtype of ssmCache"),
+        ({"ssmCacheOut": POOL[:1].expand(2, -1, -1, -1)}, "cannot have stride 0 on axis 0"),
+        ({"ssmCache": POOL[:2], "ssmCacheOut": POOL[1:]}, "cannot overlap ssmCache"),
+        ({"ssmCache": POOL[:2], "ssmCacheOut": POOL[::2]}, "cannot overlap ssmCache"),
+        ({"z": ROWS[:3], "normOutput": ROWS[1:]}, "normOutput is written, so it cannot overlap z"),
+        ({"normOutput": ROWS[:3], "normWeight": ROWS[0, 0]}, "cannot overlap normWeight"),
+        (
+            {"normOutput": POOL[0, 0, :3, None], "ssmCacheOut": POOL[:2]},
+            "cannot overlap ssmCacheOut",
+        ),
+        ({"cuSeqlens": torch.zeros(0).int()}, "cuSeqlens is empty"),
+        ({"convStateReadIndices": torch.zeros(2).int()}, "has shape [2], expected [1]"),
+        ({"ssmStateWriteIndices": torch.zeros(1)}, "is float32, expected int32 or int64"),
+    ],
+)
+def test_a_wrong_prefill(npu, changes, text):
+    with refused(npu, INVALID, text):
+        npu.caller.plan(PREFILL, prefill()._replace(**changes))
 
 
 @each_operator
@@ -258,11 +341,12 @@ def test_the_second_phase_on_another_thread(npu, name):
     assert same.ran
 
 
-def test_another_chip(npu):
+@pytest.mark.parametrize("name", [DELTA, PREFILL])
+def test_another_chip(npu, name):
     npu.chip = "Ascend310P3"
     npu.context(torch.device("cpu"))
     with refused(npu, INVALID, "this chip is Ascend310P3"):
-        npu.caller.call(DELTA, delta())
+        npu.caller.call(name, CALLS[name]())
 
 
 @pytest.fixture
@@ -273,12 +357,15 @@ def stream(npu):
     npu.caller.acl.aclrtDestroyStream(handle)
 
 
-@pytest.mark.parametrize(("name", "copies"), [(CONV, 1), (DELTA, 0)])
-def test_one_launch_on_the_callers_stream(npu, stream, name, copies):
-    before = npu.launches
+@pytest.mark.parametrize(
+    ("name", "launches", "copies"), [(CONV, 1, 1), (DELTA, 1, 0), (PREFILL, 5, 0)]
+)
+def test_launches_on_the_callers_stream(npu, stream, half, name, launches, copies):
+    # In fp16, one more follows the delta rule in case a state has overflowed.
+    total = npu.launches + launches + (half == "float16" and name != CONV)
     npu.caller.call(name, CALLS[name](), stream.value)
     npu.library.pk_emulator_last_stream.restype = c_void_p
-    assert (npu.launches, npu.library.pk_emulator_last_stream()) == (before + 1, stream.value)
+    assert (npu.launches, npu.library.pk_emulator_last_stream()) == (total, stream.value)
     assert npu.caller.acl.emulator_copies_on(stream) == copies
 
 
@@ -289,3 +376,8 @@ def test_only_calls_without_int_arrays_are_captured(npu, stream):
     plain = conv()._replace(**DECODE, convStates=ones(5, 3, 384), queryStartLoc=[], cacheIndices=[])
     npu.caller.call(CONV, plain, stream.value)
     npu.caller.call(DELTA, delta(), stream.value)
+    npu.caller.call(PREFILL, prefill(), stream.value)
+
+
+def test_an_empty_sequence_of_the_convolution_may_repeat_a_slot(npu):
+    npu.caller.call(CONV, conv()._replace(queryStartLoc=[0, 0, 5], cacheIndices=[1, 1]))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from ci.emulators.aclnn.build import build_package, run_program
-from ci.emulators.aclnn.signatures import CONV, DELTA
+from ci.emulators.aclnn.signatures import SIGNATURES
 from ci.environments import ROOT
 from prefillkit import ops
 from prefillkit.ops.runtime.library.plugins import Plugin
@@ -30,6 +30,7 @@ def test_the_custom_opp_path_leads_to_the_library(package, tmp_path, monkeypatch
     assert sorted(str(path.relative_to(found)) for path in found.rglob("*.*")) == [
         "op_api/include/aclnn_causal_conv1d_qkv.h",
         "op_api/include/aclnn_mega_chunk_gdn.h",
+        "op_api/include/aclnn_mega_gdn_prefill_op.h",
         LIBRARY,
     ]
     assert Plugin("cann91", "without_operators", "0.3.0").custom_opp_path() is None
@@ -38,8 +39,17 @@ def test_the_custom_opp_path_leads_to_the_library(package, tmp_path, monkeypatch
 def test_only_the_operators_are_exported(package):
     command = ["nm", "--dynamic", "--defined-only", package / "plugin/opp" / LIBRARY]
     lines = subprocess.check_output(command, text=True).splitlines()
-    exported = {name + phase for name in (CONV, DELTA) for phase in ("", "GetWorkspaceSize")}
+    phases = "", "GetWorkspaceSize"
+    exported = {name + phase for name in SIGNATURES for phase in phases}
     assert {line.split()[-1] for line in lines} == exported
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_header_has_xllms_arguments(package, name):
+    text = "".join(path.read_text() for path in package.glob("plugin/opp/op_api/include/*.h"))
+    (parameters,) = re.findall(rf"{name}GetWorkspaceSize\((.*?)\);", text, re.S)
+    names = [parameter.split()[-1] for parameter in parameters.split(",")]
+    assert names == [*SIGNATURES[name]._fields, "workspaceSize", "executor"]
 
 
 def test_the_library_does_not_answer_for_another_of_its_name(npu):
