@@ -19,7 +19,7 @@ from prefillkit.ops.runtime.gating.workload import HEAD_DIM, Workload
 from prefillkit.ops.transpose_quant.workloads import Quantisation
 
 #: A relative error that is several times bf16's.
-_AGREEMENT = 0.05
+AGREEMENT = 0.05
 
 
 def _convolve(x: Tensor, weight: Tensor, key_dim: int) -> list[Tensor]:
@@ -52,7 +52,7 @@ def _flash_linear_attention(work: DeltaRule) -> Call:
     )
     # Its 0.4 takes grouped heads without complaint, and then does only the key heads' share.
     theirs, ours = call()[0].float(), work.run().float()
-    if not (theirs - ours).norm() < _AGREEMENT * ours.norm():
+    if not (theirs - ours).norm() < AGREEMENT * ours.norm():
         raise ValueError(
             "flash-linear-attention's output differs from ours; try its newest release"
         )

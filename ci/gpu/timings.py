@@ -38,7 +38,7 @@ def _figures(times: Mapping[str, float]) -> str:
     return ", ".join(f"{who} {time:.1f} us" for who, time in times.items())
 
 
-def _timed(name: str, work: Workload, others: Mapping[str, Call]) -> Row:
+def timed(name: str, work: Workload, others: Mapping[str, Call]) -> Row:
     limit = work.limit()
     times = clock.device_microseconds({"prefillkit": work.run, limit.name: limit.call, **others})
     times[limit.name] *= limit.factor
@@ -52,7 +52,7 @@ def _timed(name: str, work: Workload, others: Mapping[str, Call]) -> Row:
 
 
 def _alone(name: str, builder: Builder) -> Row:
-    return _timed(name, builder(), {})
+    return timed(name, builder(), {})
 
 
 def _beside_published(name: str, builder: Callable[[], DeltaRule], who: str, theirs: int) -> Row:
@@ -63,7 +63,7 @@ def _beside_published(name: str, builder: Callable[[], DeltaRule], who: str, the
     error = float((work.run()[0, :, -1:].float() - plain).norm() / plain.norm())
     if not error < _MOST_ERROR:
         return {"status": "failed", "detail": f"the last head is off by {error:.2g} of its norm"}
-    row = _timed(name, work, {})
+    row = timed(name, work, {})
     ratio = row["microseconds"]["prefillkit"] / theirs
     row["detail"] += f"; {ratio:.2f} times the {theirs} us published for {who} on Hopper"
     return row | {"published": {who: theirs}}
@@ -103,9 +103,9 @@ def beside_peer(name: str, builder: Builder) -> Row:
         for call in others.values():
             call()
     except Exception as error:  # A peer that is broken here must not cost the other figures.
-        row = _timed(name, work, {})
+        row = timed(name, work, {})
         return row | {"detail": f"{row['detail']}; the peer does not run: {error!r}"}
-    return _timed(name, work, others)
+    return timed(name, work, others)
 
 
 def peer_timings(device: torch.device) -> Iterator[Task]:

@@ -14,7 +14,7 @@ def cases() -> Iterator[Case]:
         specs = {
             "ragged": prefill,
             # Long enough for its one head to be shared among cores.
-            "long": Delta((600,), heads=1, dtype=dtype),
+            "long": Delta((800,), heads=1, dtype=dtype),
             "k-first": decode,
             "v-first": replace(decode, v_first=True),
         }

@@ -11,6 +11,7 @@ def cases() -> Iterator[Case]:
         specs = {
             "head": Norm((9, 128), dtype, weight_offset=0.0),
             "hidden": Norm((3, 1024), dtype, gates=False),
+            "wide": Norm((3, 1024), dtype),
             "mlp": Norm((3, 1024), dtype, normalises=False),
             "odd": Norm((3, 33), dtype),
         }

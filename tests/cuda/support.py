@@ -47,3 +47,7 @@ def with_context(gpu, **fields):
 
     gpu.context = context
     return gpu
+
+
+def with_wrong_exp(build, kernel):
+    return faulty(build, kernel, r"ex2\.approx\.ftz\.f32", "abs.f32", Mode.BOUNDS_ONLY)

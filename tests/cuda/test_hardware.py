@@ -6,13 +6,20 @@ import shutil
 import subprocess
 import sys
 import time
+import zipfile
 
 import pytest
+import torch
 
 from ci.build import nvcc_alone
 from ci.environments import ROOT
 from ci.gates.cuda import hardware
 from ci.gates.report import read_report
+from ci.gpu import bundle
+from prefillkit._self_test import try_operators
+from prefillkit.models.versions import NEWEST_TESTED
+from prefillkit.ops.runtime.library.cpu import CpuBackend
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
 NVCC = """#!/bin/sh
 [ "$1" = --version ] && echo "tools, release ${RELEASE:-13.0}, V1" && exit
@@ -68,6 +75,7 @@ def test_every_step_leaves_a_report_of_the_plugin_that_torch_asks_for(machine):
     reports = {path.stem: read_report(path) for path in (machine / "gpu/reports").iterdir()}
     assert set(reports) == set(hardware.STEPS) and all(r["passed"] for r in reports.values())
     assert (machine / "gpu/site/prefillkit_cu13/libprefillkit_cuda.so").exists()
+    assert (machine / "gpu/site/prefillkit/ops/runtime/libprefillkit_cpu.so").exists()
 
 
 @pytest.mark.parametrize(
@@ -78,7 +86,7 @@ def test_the_build_is_what_ships_for_the_gpu_at_hand_and_happens_once(
 ):
     monkeypatch.setenv("GPU", gpu)
     assert hardware.main(["--step=first"]) == 0
-    *compiles, _ = commands(machine)
+    compiles = [line for line in commands(machine) if 'NAME="cuda"' in line]
     assert len(compiles) == 1 + len(list(ROOT.glob("ops/*/cuda/*.cu")))
     assert all(f"{code} -lineinfo" in line and line.count("-gencode") == 1 for line in compiles)
     assert hardware.main(["--step=graphs"]) == 0
@@ -100,7 +108,7 @@ def test_only_what_a_change_reaches_is_built_again(machine, monkeypatch):
         ("gated_delta/cuda/scan.cuh", 3),
         ("runtime/exports.map", 1),
         ("runtime/cuda/nvcc.flags", everything),
-        ("runtime/cuda/memory.cuh", everything),
+        ("runtime/cuda/memory.cuh", everything - 1),
     ]:
         (ops / file).touch()
         assert built() == 0
@@ -144,6 +152,7 @@ def test_a_missing_sanitizer_is_not_a_pass(machine, capsys):
         (("GPU", "none"), "--step=first", "torch sees no GPU"),
         (("GPU", "7.5"), "--step=first", "the GPU is sm_75, expected sm_80"),
         (("GPU", "9.0"), "--timeout=0", "--timeout is 0"),
+        (("GPU", "9.0"), "--wheels=nowhere", "nowhere/bundle.txt"),
         (("GPU", "9.0"), f"--reports={__file__}", "cannot write the report"),
     ],
 )
@@ -152,6 +161,51 @@ def test_a_refusal_comes_before_any_work(machine, monkeypatch, capsys, setting, 
     with pytest.raises(SystemExit, match="2"):
         hardware.main([argument])
     assert message in capsys.readouterr().err and not commands(machine)
+
+
+def publish(index, name, version, *needs):
+    info, tag = f"{name}-{version}.dist-info", "py3-none-any"
+    requires = "".join(f"Requires-Dist: {need}\n" for need in needs)
+    with zipfile.ZipFile(index / f"{name}-{version}-{tag}.whl", "w") as wheel:
+        wheel.writestr(f"carried_{name}.py", "")
+        wheel.writestr(
+            f"{info}/METADATA",
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}",
+        )
+        wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n")
+        wheel.writestr(f"{info}/RECORD", "")
+
+
+@pytest.mark.nightly
+def test_a_bundle_is_gathered_whole_or_not_at_all_and_the_steps_import_from_it(
+    machine, monkeypatch
+):
+    (index := machine / "index").mkdir()
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(index))
+    for version in (f"{NEWEST_TESTED}.1", "99.0"):
+        publish(index, "transformers", version, "numpy", "tokenizers")
+    publish(index, "tokenizers", "1")
+    publish(index, "numpy", "1")
+    publish(index, "fla_core", "1")
+    folder, kept = machine / "wheels", {f"transformers-{NEWEST_TESTED}.1", "tokenizers-1"}
+
+    def held():
+        return {wheel.name.partition("-py3")[0] for wheel in folder.glob("*.whl")}
+
+    assert bundle.main([str(folder)]) == 0 and held() == {*kept, "fla_core-1"}
+    (index / "fla_core-1-py3-none-any.whl").unlink()
+    with pytest.raises(SystemExit, match="2"):
+        bundle.main([str(folder)])
+    assert held() == {*kept, "fla_core-1"}
+    publish(index, "fla_core", "2")
+    publish(folder, "mine", "1")
+    assert bundle.main([str(folder)]) == 0 and held() == {*kept, "fla_core-2", "mine-1"}
+
+    worker = (sys.executable, "-c", f"import carried_tokenizers\n{WORKER}")
+    monkeypatch.setattr(hardware, "_WORKER", worker)
+    assert hardware.main(["--step=model", f"--wheels={folder}"]) == 0
+    assert hardware.main(["--step=model"]) == 1
 
 
 def test_the_sanitizers_filter_takes_every_kernel(build):
@@ -164,31 +218,36 @@ def planned_in(site, toolkit):
     program = f"""
 import sys, torch
 sys.modules.update(dict.fromkeys(["rich", "nox", "pytest", "rattler", "tomllib", "tomli"]))
-sys.modules.update(dict.fromkeys(["transformers", "fla"]))
+sys.modules.update(dict.fromkeys(["transformers", "safetensors", "fla"]))
 sys.meta_path = [f for f in sys.meta_path if "ScikitBuild" not in type(f).__name__]
 torch.version.cuda = "{toolkit}"
-import prefillkit
+import prefillkit, _prefillkit_vllm
 from ci.gates.cuda import hardware
 from ci.gpu import on_gpu
 (target,) = on_gpu.targets_named("cuda")
 assert all(on_gpu.tasks_of(step, target) for step in hardware.STEPS)
-print(prefillkit.__file__, target.backend.path)
+print(prefillkit.__file__, target.backend.path, _prefillkit_vllm.__file__)
 """
     environment = os.environ | {"PYTHONPATH": str(site)}
     return subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
 
 
 def test_the_steps_need_nothing_installed_but_torch(build, tmp_path):
-    nvcc_alone.lay_out(ROOT, tmp_path, build.library, build.variant.name)
+    nvcc_alone.lay_out(ROOT, tmp_path, build.library, CpuBackend().path, build.variant.name)
     paths = planned_in(tmp_path, build.variant.toolkit).split()
-    assert [path.startswith(str(tmp_path)) for path in paths] == [True, True]
+    assert [path.startswith(str(tmp_path)) for path in paths] == [True] * 3
 
 
 @pytest.mark.nightly
 def test_the_real_nvcc_builds_the_wheels_machine_code(build, tmp_path):
     nvcc, until = str(build.toolkit / "bin/nvcc"), time.time() + 1800
     library = nvcc_alone.compile_library(nvcc, ROOT / "ops", 90, tmp_path / "objects", until)
-    nvcc_alone.lay_out(ROOT, tmp_path / "site", library, build.variant.name)
+    cpu_library = nvcc_alone.compile_cpu_library(nvcc, ROOT / "ops", tmp_path / "cpu", until)
+    portable = CpuBackend(path=cpu_library)
+    assert portable.isas() == ["portable"]
+    with route_cpu_tensors(portable):
+        assert not any(problem for _, problem in try_operators(torch.device("cpu")))
+    nvcc_alone.lay_out(ROOT, tmp_path / "site", library, cpu_library, build.variant.name)
     assert str(tmp_path) in planned_in(tmp_path / "site", build.variant.toolkit).split()[1]
     tools = {"PATH": str(build.toolkit / "bin")}
     dump = [build.toolkit / "bin/cuobjdump", "-sass", "-arch=sm_90"]

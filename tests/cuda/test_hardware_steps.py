@@ -8,19 +8,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map
 
 from ci.emulators.cuda import H100, EmulatedGpu, Mode
-from ci.gates import targets
 from ci.gates.cuda.machine_code import INTENTS
-from ci.gpu import clock, graphs, model, on_gpu, peers, timings
+from ci.gpu import clock, graphs, guards, on_gpu, peers, timings, triton_timings
 from prefillkit import ops
 from prefillkit.ops.conv1d_qkv.workloads import Convolution
 from prefillkit.ops.gated_delta.workloads import DeltaRule
 from prefillkit.ops.gated_norm.cases import Norm as NormCase
 from prefillkit.ops.gated_norm.workloads import Norm
+from prefillkit.ops.runtime.gating.workload import Workload
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from prefillkit.ops.transpose_quant.workloads import Quantisation
-from tests.cuda.support import faulty, kernels_run, target_of
+from tests.cuda.support import kernels_run, target_of, with_wrong_exp
 
 CPU = torch.device("cpu")
 
@@ -36,10 +37,6 @@ def stopped_clock(monkeypatch):
 @pytest.fixture
 def gpu(build):
     return EmulatedGpu(build, H100, Mode.BOUNDS_ONLY)
-
-
-def with_wrong_exp(build, kernel):
-    return faulty(build, kernel, r"ex2\.approx\.ftz\.f32", "abs.f32", Mode.BOUNDS_ONLY)
 
 
 def names(step, gpu):
@@ -156,44 +153,40 @@ def test_a_missing_peer_is_named(monkeypatch):
     assert row == {"status": "skipped", "detail": "flash-linear-attention is not installed"}
 
 
-@pytest.mark.parametrize(
-    ("versions", "reason"), [([], "transformers is not installed"), (["4.57.0"], "is 4.57.0")]
-)
-def test_an_unfit_transformers_is_named(gpu, monkeypatch, versions, reason):
-    found = [SimpleNamespace(version=version) for version in versions]
-    monkeypatch.setattr(model, "metadata", SimpleNamespace(distributions=lambda name: found))
-    rows = [task.run() for task in model.model_tasks(target_of(gpu), model.Sizes())]
-    assert [(row["status"], reason in row["detail"]) for row in rows] == [("skipped", True)] * 3
-
-
-@pytest.fixture
-def model_rows(monkeypatch):
-    # So that the layers choose their kernels as they do on a GPU, where matmuls stay torch's.
-    monkeypatch.setattr(targets, "route_cpu_tensors", partial(route_cpu_tensors, as_device=True))
-    monkeypatch.setattr("prefillkit.models.linear.dense._SLOW_DTYPES", ())
-    sizes = model.Sizes(40, 64, 2, ("linear_attention", "full_attention"))
-    return lambda gpu: [task.run() for task in model.model_tasks(target_of(gpu), sizes)]
+def test_the_first_use_tasks_pass_in_bf16_and_tell_a_wrong_kernel(build, gpu):
+    rows = [task.run() for task in guards.first_use_tasks(target_of(gpu), "cuda")]
+    assert [row["status"] for row in rows] == ["passed"] * 6
+    assert {*kernels_run(gpu)} == {*INTENTS}
+    tasks = guards.first_use_tasks(target_of(with_wrong_exp(build, "norm_wide")), "cuda")
+    (task,) = (task for task in tasks if task.group == "gated_norm")
+    assert task.run()["status"] == "failed"
 
 
 @pytest.mark.nightly
-def test_a_patched_model_prefills_decodes_and_trains(gpu, model_rows):
-    rows = model_rows(gpu)
-    assert [row["status"] for row in rows] == ["passed"] * 3, rows
+@pytest.mark.parametrize(("trusts", "status"), [(0, "passed"), (1, "failed")])
+def test_the_slot_tasks_want_the_assertion(build, gpu, monkeypatch, trusts, status):
+    emulated = f"""from tests.cuda.support import *
+from ci.build.cuda import cuda_builds
+from prefillkit.ops.runtime.library import selection
+gpu = EmulatedGpu(cuda_builds()[{build.variant.name!r}], H100, Mode.BOUNDS_ONLY)
+selection.routing = with_context(gpu, trusts_indices={trusts}), True
+"""
+    monkeypatch.setattr(guards, "BAD_SLOTS", emulated + guards.BAD_SLOTS)
+    assert [task.run()["status"] for task in guards.slot_tasks(target_of(gpu))] == [status] * 2
 
 
-@pytest.mark.nightly
-@pytest.mark.parametrize(
-    ("kernel", "statuses"),
-    [("prepare", ["failed"] * 3), ("update", ["passed", "failed", "passed"])],
-)
-def test_a_wrong_kernel_shows_in_the_model(build, model_rows, kernel, statuses):
-    rows = model_rows(with_wrong_exp(build, kernel))
-    assert [row["status"] for row in rows] == statuses, rows
+@pytest.mark.parametrize("fault", [None, "result", "replay"])
+def test_a_triton_kernel_is_timed_only_if_it_is_right_and_replays(monkeypatch, fault):
+    def shrunk(size):
+        return size if isinstance(size, str) else size // 32 if size >= 512 else min(size, 4)
 
-
-@pytest.mark.nightly
-def test_a_model_that_runs_the_stock_norm_fails(gpu, model_rows, monkeypatch):
-    monkeypatch.setattr("prefillkit.models.qwen3_5.norms.can_fuse", lambda *_: False)
-    assert {row["detail"] for row in model_rows(gpu)} == {
-        "the model never called pk_private_gated_norm"
-    }
+    small = {n: (kind, *map(shrunk, s)) for n, (kind, *s) in triton_timings.SHAPES.items()}
+    monkeypatch.setattr(triton_timings, "SHAPES", small)
+    monkeypatch.setattr(triton_timings, "timed", lambda *_: {"status": "passed"})
+    monkeypatch.setattr(
+        graphs, "capture_graph", lambda call: lambda: [t + (fault == "replay") for t in call()]
+    )
+    if fault == "result":
+        monkeypatch.setattr(Workload, "plain", lambda work: tree_map(torch.neg, work.run()))
+    statuses = {task.run()["status"] for task in triton_timings.triton_timings(CPU)}
+    assert statuses == {"failed" if fault else "passed"}

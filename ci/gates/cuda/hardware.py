@@ -1,7 +1,8 @@
 """Build the CUDA backend with this machine's nvcc, and check it on this machine's GPU.
 
 It needs only torch, nvcc 12.8 or later and a C++ compiler: no network, CMake, nox or installed
-prefillkit. With only a few minutes on a GPU, run `--step first`.
+prefillkit. The models need the wheels that `python -m ci.gpu.bundle` gathers, or those packages
+installed. With only a few minutes on a GPU, run `--step first`.
 """
 
 import argparse
@@ -15,7 +16,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...build.nvcc_alone import compile_library, lay_out
+from ...build.nvcc_alone import compile_cpu_library, compile_library, lay_out
+from ...gpu import bundle
 from ...gpu.supervisor import Step
 from ..report import GateError, clear_report
 
@@ -24,7 +26,10 @@ _FOLDER = _ROOT / "build/gpu"
 _WORKER = (sys.executable, "-m", "ci.gpu.on_gpu")
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 #: What tells the most comes first.
-STEPS = ("first", "graphs", "model", "timings", *_SANITIZERS, "accuracy")
+STEPS = (
+    *("first", "graphs", "model", "deepseek", "triton", "training", "timings"),
+    *(*_SANITIZERS, "accuracy"),
+)
 _STEP_SECONDS = 450
 _SANITIZER_SLOWNESS = 3
 #: The first for Blackwell. No older one has compiled these kernels.
@@ -60,9 +65,11 @@ def _find_gpu(seconds: float) -> tuple[str, int]:
     return f"cu{found[1]}", architecture
 
 
-def _run_step(name: str, report: Path, seconds: float) -> str:
-    path = os.pathsep.join(filter(None, (str(_FOLDER / "site"), os.environ.get("PYTHONPATH"))))
+def _run_step(name: str, report: Path, seconds: float, sites: Sequence[Path]) -> str:
+    path = os.pathsep.join(filter(None, (*map(str, sites), os.environ.get("PYTHONPATH"))))
     environment = os.environ | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    # A mesh of one rank needs no network, and the machine may have none.
+    environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     command, slowness = [*_WORKER, name], 1
     if name in _SANITIZERS:
         if not (sanitizer := find_tool("compute-sanitizer")):
@@ -80,6 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m ci.gates.cuda.hardware", description=__doc__)
     parser.add_argument("--step", action="append", choices=STEPS, help="run only these steps")
     parser.add_argument("--reports", type=Path, default=_FOLDER / "reports", metavar="DIR")
+    parser.add_argument("--wheels", type=Path, metavar="DIR", help="from `python -m ci.gpu.bundle`")
     parser.add_argument(
         "--timeout",
         type=int,
@@ -92,21 +100,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"--timeout is {options.timeout}, expected 1 to 86400 seconds")
     reports = {step: options.reports.absolute() / f"{step}.json" for step in options.step or STEPS}
     deadline = time.time() + options.timeout
+    sites = [_FOLDER / "site"]
     try:
         nvcc, (variant, architecture) = _find_nvcc(), _find_gpu(options.timeout)
         for report in reports.values():
             clear_report(report)
+        if options.wheels:
+            sites.append(_FOLDER / "wheels")
+            bundle.install(options.wheels, sites[-1])
         print(f"== building for sm_{architecture} with {nvcc}", flush=True)
         library = compile_library(nvcc, _ROOT / "ops", architecture, _FOLDER / "objects", deadline)
-    except (GateError, subprocess.SubprocessError) as error:
+        cpu_library = compile_cpu_library(nvcc, _ROOT / "ops", _FOLDER / "cpu", deadline)
+    except (GateError, OSError, subprocess.SubprocessError) as error:
         parser.error(str(error))
     # Under any other name, an installed wheel would be checked in place of this build.
-    lay_out(_ROOT, _FOLDER / "site", library, variant)
+    lay_out(_ROOT, sites[0], library, cpu_library, variant)
 
     verdicts = {}
     for step, report in reports.items():
         print(f"== {step}", flush=True)
-        verdicts[step] = _run_step(step, report, deadline - time.time())
+        verdicts[step] = _run_step(step, report, deadline - time.time(), sites)
         print(f"{step:<10} {verdicts[step]}", flush=True)
         deadline = time.time() + options.timeout
     print(f"== the reports are in {options.reports}")

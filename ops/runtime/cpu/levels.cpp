@@ -86,7 +86,7 @@ const std::vector<Level>& levels() {
     });
     const auto slower = std::stable_partition(
         all.begin(), avx512, [](const Level& level) { return beats_avx512(level.name); });
-    std::rotate(slower, avx512, avx512 + 1);
+    if (avx512 != all.end()) std::rotate(slower, avx512, avx512 + 1);
 #endif
     return all;
   }();
