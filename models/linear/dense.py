@@ -12,11 +12,8 @@ it is given only a few numbers of tokens, padded with zeros. And it multiplies a
 dense in a scalar loop, a thousand times more slowly, so it is never given one.
 """
 
-import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,14 +22,14 @@ from torch.nn.functional import linear, pad
 
 from ...ops import linear as kernels
 from ...ops.runtime.library.amx import torch_is_faster_in_bf16
-from ...ops.runtime.library.cpu import CpuBackend
 from ...ops.runtime.pytorch import gradients
 from ...ops.runtime.pytorch.registration import register
-from ...ops.runtime.torch_private import has_avx512, has_avx512_bf16, onednn_has, onednn_linear
+from ...ops.runtime.torch_private import onednn_linear
 from ..backends import runs_cpu_kernels
 from ..patching.classes import stock_class
 from ..patching.derivatives import is_exporting, is_plain_tensor, needs_other_derivatives
 from ..patching.stand_in import StandIn
+from . import chip
 
 #: With fewer rows, a faster matmul saves less than it costs to call or to widen for.
 MIN_ROWS = 16
@@ -48,44 +45,12 @@ _MIN_ONEDNN_WEIGHTS, _MIN_ONEDNN_TOKENS = 1 << 18, 64
 
 _Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
-
-def _bf16_is_emulated() -> bool:
-    """oneDNN claims bf16 on all of AVX-512: on Skylake to Ice Lake too, or when held to them."""
-    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA", "")
-    held = limit.upper() in ("AVX512_CORE", "AVX512_CORE_VNNI")
-    return has_avx512() and (held or not has_avx512_bf16())
-
-
-def _dtypes_without_a_kernel() -> tuple[torch.dtype, ...]:
-    has_bf16 = onednn_has("bf16") and not _bf16_is_emulated()
-    has_kernel = {torch.bfloat16: has_bf16, torch.float16: onednn_has("fp16")}
-    return tuple(dtype for dtype, has in has_kernel.items() if not has)
-
-
-def _mkl_is_slow() -> bool:
-    cpuinfo = Path("/proc/cpuinfo")
-    return (
-        torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
-        and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and cpuinfo.exists()
-        and "AuthenticAMD" in cpuinfo.read_text()
-    )
-
-
-def _level() -> str:
-    # The first call of an operator says why the library or the level is not there.
-    with suppress(OSError, ValueError):
-        return CpuBackend().isa
-    return ""
-
-
-_LEVEL = _level()
+_LEVEL = chip.level()
 _HAS_BF16_DOTS = _LEVEL == "avx512bf16"
 #: Where our kernel is not known to keep up with torch's fp32, it only saves the widening.
 _MOST_ROWS = sys.maxsize if _LEVEL.startswith(("avx", "amx")) else 384
-_PREFERS_ONEDNN = _mkl_is_slow()
-_SLOW_DTYPES = _dtypes_without_a_kernel() + ((torch.float32,) if _PREFERS_ONEDNN else ())
+_PREFERS_ONEDNN = chip.mkl_is_slow()
+_SLOW_DTYPES = chip.dtypes_without_a_kernel() + ((torch.float32,) if _PREFERS_ONEDNN else ())
 
 
 def reroute_linears(model: nn.Module) -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from prefillkit.models.linear import dense
+from prefillkit.models.linear import chip, dense
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -211,9 +211,9 @@ def test_it_compiles_to_one_operator():
 def test_emulated_bf16_counts_as_slow(has_bf16, environment, slow, monkeypatch):
     monkeypatch.setattr(os, "environ", environment)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
-    monkeypatch.setattr(dense, "has_avx512", lambda: True)
-    monkeypatch.setattr(dense, "has_avx512_bf16", lambda: has_bf16)
-    assert (torch.bfloat16 in dense._dtypes_without_a_kernel()) == slow
+    monkeypatch.setattr(chip, "has_avx512", lambda: True)
+    monkeypatch.setattr(chip, "has_avx512_bf16", lambda: has_bf16)
+    assert (torch.bfloat16 in chip.dtypes_without_a_kernel()) == slow
 
 
 def test_torch_still_has_the_private_queries():
