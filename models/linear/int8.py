@@ -104,6 +104,10 @@ class Int8Linear(Int8Weight, nn.Linear):
         groups = zip(input.unbind(-2), range(0, self.out_features, size), strict=True)
         return torch.stack([self.multiply(x, slice(n, n + size), None) for x, n in groups], -2)
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        _drop_sentinels(state_dict, prefix, "weight")
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.codes, self.scales, self.bias
 
@@ -157,6 +161,10 @@ class Int8Experts(PickledByKind, nn.Module):
             total = routed_sum(*routes, partial(self._run, limit), self.num_experts.__ne__)
         return total.to(hidden_states.dtype)
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        _drop_sentinels(state_dict, prefix, *dict(self.named_children()))
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
     def _run(self, limit: float | None, number: int, rows: Tensor) -> Tensor:
         if limit is not None:
             gate, up = self._project("gate_up_proj", number, rows).chunk(2, -1)
@@ -171,6 +179,13 @@ class Int8Experts(PickledByKind, nn.Module):
         stack: Int8Weight = getattr(self, name)
         bias = getattr(self, f"{name}_bias")[number] if self.has_bias else None
         return stack.multiply(rows, number, bias)
+
+
+def _drop_sentinels(state_dict: dict[str, Tensor], prefix: str, *names: str) -> None:
+    """A saved model has one number in a float weight's place, so that stock code refuses it."""
+    for key in (prefix + name for name in names):
+        if key in state_dict and state_dict[key].shape == (1,):
+            del state_dict[key]
 
 
 def _rounded(weight: Tensor) -> tuple[Tensor, Tensor]:

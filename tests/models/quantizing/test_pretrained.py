@@ -132,6 +132,13 @@ def test_a_bad_float_weight_is_refused_while_reading(tmp_path, weight):
         load(tmp_path, quantization_config=prefillkit.Int8Config())
 
 
+def test_a_saved_file_loads_strictly_and_a_float_weight_does_not(saved):
+    model, tensors = load(saved), load_file(saved / "model.safetensors")
+    model.load_state_dict(tensors)
+    with pytest.raises(RuntimeError, match="Unexpected key"):
+        model.load_state_dict(tensors | {f"{UP}.weight": torch.zeros(2, 2)})
+
+
 def test_offloading_is_refused(saved):
     pytest.importorskip("accelerate")
     with pytest.raises(ValueError, match="only on the CPU"):
