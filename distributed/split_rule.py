@@ -20,7 +20,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .. import ops
+from ..models import libraries
 from ..models.linear.dense import is_slow
+from ..ops.runtime.pytorch import gradients
 from .collectives import all_gather
 from .host_and_device import upload
 from .plan import PrefillPlan, bounds_of, checked_group, pieces_by_rank
@@ -30,6 +32,8 @@ Tokens = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 # Rows that are widened to fp32 at a time: 2 MiB at Qwen3.5-0.8B's heads.
 _TILE_ROWS = 256
+# On an accelerator each tile takes four launches.
+_DEVICE_TILE_ROWS = 4096
 # Readers decay towards zero, and products that are denormal slow a CPU a hundredfold.
 _NEGLIGIBLE = 2.0**-100
 
@@ -64,7 +68,7 @@ class SplitRule:
         readers, transitions = self._from_identity(tokens)
         offsets = d_final.new_zeros(len(transitions), *d_final.shape[1:])
         with torch.autocast(d_output.device.type, enabled=False):
-            for piece, rows in self._tiles(_TILE_ROWS):
+            for piece, rows in self._tiles(_TILE_ROWS if readers.is_cpu else _DEVICE_TILE_ROWS):
                 offsets[piece].baddbmm_(
                     _widened(readers, rows).mT, _by_head(d_output, rows).float()
                 )
@@ -90,9 +94,9 @@ class SplitRule:
 
     def _run(self, tokens: Tokens, lengths: Tensor, **state: Any) -> tuple[Tensor, Any]:
         options = self.options | state
-        return ops.chunk_gated_delta_rule(
-            *tokens, cu_seqlens=bounds_of(lengths), state_v_first=False, **options
-        )
+        rule: Any = (libraries if gradients.wanted(*tokens) else ops).chunk_gated_delta_rule
+        output, final = rule(*tokens, cu_seqlens=bounds_of(lengths), state_v_first=False, **options)
+        return output, final
 
     def _exchanges_summaries(self, tokens: Tokens) -> bool:
         q, _, v, _, _ = tokens

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from functools import cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..ops.runtime.library import selection
 from ..ops.runtime.pytorch import first_use
@@ -14,6 +14,14 @@ from ..ops.runtime.pytorch.entry_point import EntryPoint
 def runs_cpu_kernels(tensor: Tensor) -> bool:
     """These serve every valid call, so there is nothing to ask."""
     return tensor.is_cpu and selection.routing[0] is None
+
+
+def is_trained(module: nn.Module, *inputs: Tensor, may_be_recomputed: bool = True) -> bool:
+    """Whether a backward pass may follow. A reentrant checkpoint first runs without gradients,
+    and must run the same code when it recomputes, so training mode is enough."""
+    if module.training and may_be_recomputed:
+        return True
+    return torch.is_grad_enabled() and any(t.requires_grad for t in (*inputs, *module.parameters()))
 
 
 def refusal(device: torch.device, *entries: EntryPoint, **call: Hashable) -> str | None:

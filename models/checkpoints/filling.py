@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..linear.experts import WholeExperts
 from ..linear.packed import PackedLinear
+from ..linear.stacks import rooms_for
 from .matching import STACKS
 from .weight import Weight
 
@@ -66,9 +68,13 @@ def _allocate(model: nn.Module, device: torch.device) -> list[tuple[Tensor, list
     tied: dict[Tensor, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         tied.setdefault(tensor, []).append(name)
-    allocated = []
+    allocated, rooms = [], dict[Tensor, Tensor]()
+    for module in model.modules() if device.type != "cpu" else ():
+        if isinstance(module, WholeExperts):
+            rooms.update(rooms_for(module.stackable(), device))
     for empty, names in tied.items():
-        tensor = torch.empty(empty.shape, dtype=empty.dtype, device=device)
+        if (tensor := rooms.get(empty)) is None:
+            tensor = torch.empty(empty.shape, dtype=empty.dtype, device=device)
         if isinstance(empty, nn.Parameter):
             tensor = nn.Parameter(tensor, requires_grad=False)
         for name in names:

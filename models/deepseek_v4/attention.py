@@ -78,7 +78,7 @@ def attend(
             visible, chosen = None, choose(indexer, *inputs, visible)
 
     output: Tensor = queries.latent.new_empty(batch, length, config.o_groups * config.o_lora_rank)
-    for tile in selection.tiles(attention, batch, length):
+    for tile in selection.tiles(attention, queries.hidden):
         q = queries.of(tile)
         if not tile.start:
             # Under autocast, the cache may be wider than the queries. And it is written in place,
@@ -87,14 +87,14 @@ def attend(
             rows = rows.to(q.dtype, copy=copy)
             entries = None if entries is None else entries.to(q.dtype, copy=copy)
         tables = (None if table is None else table[:, tile] for table in (window, visible, chosen))
-        heads = weigh(
-            attention, q, rows, entries, attention.sinks, attention.scaling, valid, *tables
-        )
+        given = q, rows, entries, attention.sinks, attention.scaling, valid, *tables
+        heads = weigh(attention, view.window if view.row_ranges is None else None, *given)
+        del q, given
         # Keys are values too, so the output carries their rotation.
         cos, sin = (part[:, tile] for part in queries.rotation)
         groups = _rotated(heads, cos, -sin).reshape(*heads.shape[:2], config.o_groups, -1)
         output[:, tile] = attention.o_a_proj(groups).flatten(2)
-        del q, heads, groups
+        del heads, groups
     return output
 
 

@@ -26,8 +26,9 @@ _STAND_INS: dict[str, type[StandIn]] = {
     "DeepseekV4DecoderLayer": FusedLayer,
     "DeepseekV4Attention": SparseAttention,
 }
+#: Their loss to another library is not worth a warning.
+_LESSER_STAND_INS: dict[str, type[StandIn]] = {"DeepseekV4HyperHead": FusedHead}
 _CPU_STAND_INS: dict[str, type[StandIn]] = {
-    "DeepseekV4HyperHead": FusedHead,
     "DeepseekV4Experts": LoopedExperts,
     "DeepseekV4TopKRouter": Fp32Matmuls,
     "DeepseekV4HashRouter": Fp32Matmuls,
@@ -47,6 +48,8 @@ def _install(model: nn.Module, fallbacks: Fallbacks) -> None:
     for module in model.modules():
         if (kind := class_name(module)) in _STAND_INS:
             _STAND_INS[kind].install(module, fallbacks)
+        elif kind in _LESSER_STAND_INS:
+            _LESSER_STAND_INS[kind].install(module, fallbacks)
         elif kind in _CPU_STAND_INS and all(weight.is_cpu for weight in module.parameters()):
             _CPU_STAND_INS[kind].install(module)
     install_around(model, is_decoder)

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's RMSNorms and rope: one pass over memory on the CPU, or else the stock code."""
+"""DeepSeek-V4's RMSNorms and rope: one pass over memory with a kernel, or else the stock code."""
 
 from typing import Any
 
@@ -6,9 +6,12 @@ from torch import Tensor
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
 from ...ops.gated_norm import gated_norm
+from ...ops.gated_norm.native import ENTRY
 from ...ops.norm_rope import norm_rope, plain_backward
+from ..backends import runs_cpu_kernels
 from ..patching.derivatives import differentiable_twice, suit_cpu_kernels, with_plain_backward
 from ..patching.modules import can_skip
+from .kernel_limits import replaces_stock
 
 Rotation = tuple[Tensor, Tensor]
 
@@ -16,7 +19,9 @@ WEIGHTED, UNWEIGHTED = "DeepseekV4RMSNorm", "DeepseekV4UnweightedRMSNorm"
 
 
 def normalise(norm: Any, x: Tensor) -> Tensor:
-    if can_skip(norm, WEIGHTED) and suit_cpu_kernels(x, norm.weight):
+    if can_skip(norm, WEIGHTED) and replaces_stock(
+        ENTRY, norm, x, norm.weight, normalised_width=len(norm.weight)
+    ):
         with differentiable_twice():
             return gated_norm(x, norm.weight, None, norm.variance_epsilon, 0.0)
     normed: Tensor = norm(x)
@@ -30,7 +35,7 @@ def rotate(heads: Tensor, rotation: Rotation, norm: Any = None) -> Tensor:
         weight = getattr(norm, "weight", None)
         kind, tensors = (UNWEIGHTED, [heads]) if weight is None else (WEIGHTED, [heads, weight])
         if not can_skip(norm, kind) or not _suit(rotation, *tensors):
-            return rotate(norm(heads), rotation)
+            return rotate(normalise(norm, heads), rotation)
         eps = norm.variance_epsilon
     elif not _suit(rotation, heads):
         return apply_rotary_pos_emb(heads, *rotation, unsqueeze_dim=2)
@@ -42,4 +47,5 @@ def rotate(heads: Tensor, rotation: Rotation, norm: Any = None) -> Tensor:
 
 def _suit(rotation: Rotation, *tensors: Tensor) -> bool:
     """The backward pass has no gradient for a rotation that is learnt."""
-    return suit_cpu_kernels(*tensors, *rotation) and not rotation[0].requires_grad
+    is_learnt = rotation[0].requires_grad
+    return runs_cpu_kernels(tensors[0]) and suit_cpu_kernels(*tensors, *rotation) and not is_learnt

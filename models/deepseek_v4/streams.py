@@ -11,6 +11,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
 )
 
 from ...ops.softmax_pool import reference, softmax_pool
+from ..backends import runs_cpu_kernels
 from ..patching.derivatives import by_autograd, suit_cpu_kernels, with_plain_backward
 from ..patching.modules import is_hooked
 from .norms import Rotation, rotate
@@ -93,7 +94,9 @@ def extend_stream(name: str, module: Any, hidden: Tensor, mask: Tensor, cache: A
 
 
 def _suit_pool(raw: Tensor, bias: Tensor, *others: Tensor) -> bool:
-    return suit_cpu_kernels(raw, bias, *others) and len(bias) <= _MOST_RATE
+    return (
+        runs_cpu_kernels(raw) and suit_cpu_kernels(raw, bias, *others) and len(bias) <= _MOST_RATE
+    )
 
 
 def _entries(module: Any, pooled: Tensor, positions: Tensor) -> Tensor:

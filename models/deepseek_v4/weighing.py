@@ -9,21 +9,33 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ... import ops
+from ...ops.runtime.library.selection import host_reads
+from ...ops.sparse_attention.native import ENTRY
 from ..patching.derivatives import by_autograd, with_plain_backward
-from .attention_limits import has_attention_kernel
+from . import selection
 from .selection import first_rows, tile_size, within
 
+#: Queries that share their rows. With a window of 128, they score twice as many as each sees.
+_BLOCK = 128
 
-def weigh(attention: nn.Module, q: Tensor, *others: Any) -> Tensor:
-    """Which code gives the values never depends on whether gradients are on."""
+
+def weigh(attention: nn.Module, span: int | None, q: Tensor, *others: Any) -> Tensor:
+    """Which code gives the values never depends on whether gradients are on.
+
+    Args:
+        span: the most rows that a query sees, if each one's end a row after the last one's.
+    """
     if torch.compiler.is_compiling():
         return _masked(q, *others)
-    if not (has_kernel := has_attention_kernel(attention, q)) and attention.training:
-        return _masked(q, *others)
+    plain: Any = _masked if host_reads(q) else partial(_in_blocks, span)
+    has_kernel = selection.has_kernel(ENTRY, attention, q)
+    if not has_kernel and (attention.training or not host_reads(q)):
+        return plain(q, *others)  # type: ignore[no-any-return]
     sparse = partial(_sparse, ops if has_kernel else ops.reference)
-    heads: Tensor = with_plain_backward(sparse, partial(by_autograd, _masked), q, *others)
+    heads: Tensor = with_plain_backward(sparse, partial(by_autograd, plain), q, *others)
     return heads
 
 
@@ -64,7 +76,7 @@ def _masked(
     dtype = torch.promote_types(dtype, q.dtype)
     keys = (rows if entries is None else torch.cat([rows, entries], 1)).to(dtype)
     columns = torch.arange(keys.shape[1], device=q.device)
-    size, parts = q.shape[1] if is_traced else tile_size(len(q)), []
+    size, parts = q.shape[1] if is_traced else tile_size(q), []
     for index, queries in enumerate([q] if is_traced else torch.split(q, size, 1)):
         tile = slice(index * size, (index + 1) * size)
         sees = within(window[:, tile], columns[: rows.shape[1]])
@@ -77,6 +89,57 @@ def _masked(
             seen, sees = keys.index_select(1, used), sees.index_select(2, used)
         parts.append(_softmax_sum(queries.to(dtype) * scale, seen, sees, sinks).to(q.dtype))
     return torch.cat(parts, 1)
+
+
+def _in_blocks(
+    span: int | None,
+    q: Tensor,
+    rows: Tensor,
+    entries: Tensor | None,
+    sinks: Tensor,
+    scale: float,
+    valid: Tensor | None,
+    window: Tensor,
+    visible: Tensor | None,
+    chosen: Tensor | None,
+) -> Tensor:
+    """For an accelerator: blocks of queries are one batch of matmuls, and the host reads nothing.
+
+    A block scores every entry, and the rows that end with its last query's.
+    """
+    (batch, length, heads, _), count = q.shape, 0 if entries is None else entries.shape[1]
+    width = rows.shape[1] if span is None else min(_BLOCK + span - 1, rows.shape[1])
+    most = max(selection.DEVICE_PRODUCTS // (batch * heads * (width + count)), 1)
+    block = min(length, _BLOCK, most)
+
+    def in_blocks(tensor: Tensor) -> Tensor:
+        """The queries that fill the last one see nothing."""
+        if missing := -length % block:
+            tensor = pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, missing))
+        return torch.unflatten(tensor, 1, (-1, block))
+
+    window, columns = in_blocks(window), torch.arange(width, device=q.device)
+    if width < rows.shape[1]:
+        columns = columns + (window[..., 1].amax(2, keepdim=True) - width).clamp_min(0)
+        places = columns + first_rows(rows)
+        keys = rows.flatten(0, 1).index_select(0, places.flatten()).view(*places.shape, -1)
+        valid = None if valid is None else valid.flatten()[places]
+    else:
+        keys = rows[:, None].expand(-1, window.shape[1], -1, -1)
+        valid = None if valid is None else valid[:, None]
+    sees = within(window, columns[..., None, :])
+    sees = sees if valid is None else sees & valid[:, :, None]
+    if entries is not None:
+        sees = torch.cat([sees, in_blocks(_entry_mask(entries, visible, chosen, slice(None)))], 3)
+
+    parts = []
+    tiles = (torch.split(each, most // block, 1) for each in (in_blocks(q * scale), keys, sees))
+    for queries, seen, mask in zip(*tiles, strict=True):
+        if entries is not None:
+            seen = torch.cat([seen, entries[:, None].expand(-1, seen.shape[1], -1, -1)], 2)
+        flat = (each.flatten(0, 1) for each in (queries, seen, mask))
+        parts.append(_softmax_sum(*flat, sinks).view(batch, -1, *q.shape[2:]))  # type: ignore[call-arg]
+    return (torch.cat(parts, 1) if len(parts) > 1 else parts[0])[:, :length]
 
 
 def _entry_mask(
@@ -94,8 +157,9 @@ def _entry_mask(
 def _softmax_sum(q: Tensor, keys: Tensor, sees: Tensor, sinks: Tensor) -> Tensor:
     batch, length, heads, _ = q.shape
     scores = (q.flatten(1, 2) @ keys.mT).view(batch, length, heads, keys.shape[1])
-    scores = scores.masked_fill(~sees[:, :, None], -torch.inf)
+    scores = scores.masked_fill_(~sees[:, :, None], -torch.inf)
     # A finite sink, so that a query which sees nothing gets zeros.
     sink = sinks.clamp_min(torch.finfo(sinks.dtype).min)[:, None].expand(batch, length, heads, 1)
-    weights = torch.cat([scores, sink], 3).softmax(3)[..., :-1].to(keys.dtype)
+    scores = torch.cat([scores, sink], 3)
+    weights = scores.softmax(3)[..., :-1].to(keys.dtype)
     return (weights.flatten(1, 2) @ keys).view(q.shape)

@@ -1,22 +1,28 @@
 """Routed experts that are held one by one, so that each can stay packed and live on one rank."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ...ops.linear import listed_experts
 from ...ops.runtime.torch_private import own_modules, own_parameters
 from ..backends import runs_cpu_kernels
-from ..patching.derivatives import needs_gradients, suit_cpu_kernels
+from ..patching.derivatives import needs_gradients, suit_cpu_kernels, suit_kernels
+from ..patching.modules import is_hooked
 from . import joined
 from .gate import gated, is_plain_silu
 from .packed import Format, PackedLinear, Shape
+from .stacks import Experts, Stacks
 
 #: DeepSeek's names for an expert's gate, up and down projections.
 MATRICES = ("w1", "w3", "w2")
+#: With what they were made of. Kept here, they stay out of copies and pickles.
+_STACKS = weakref.WeakKeyDictionary[nn.Module, tuple[object, Stacks | None]]()
 
 
 class WholeExperts(nn.Module):
@@ -53,6 +59,10 @@ class WholeExperts(nn.Module):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def weighted_sum(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         held = own_modules(self)
+        if not runs_cpu_kernels(hidden) and (stacks := self._stacks(hidden, weights)) is not None:
+            total = stacks.weighted_sum(hidden, choices, weights, self._limit())
+            if total is not None:
+                return total
         may_fuse = joined.may_fuse(hidden) and are_routes(hidden, choices, weights)
         if may_fuse and is_plain_silu(self.act_fn) and not needs_gradients(weights):
             numbers, places = choices.unique(return_inverse=True)  # type: ignore[no-untyped-call]
@@ -62,6 +72,43 @@ class WholeExperts(nn.Module):
                 places = (is_held.cumsum(0) - 1).where(is_held, -1)[places]
                 return listed_experts(hidden, places, weights, *found, self._limit())
         return routed_sum(hidden, choices, weights, self._run, lambda n: str(n) in held)
+
+    def _stacks(self, hidden: Tensor, weights: Tensor) -> Stacks | None:
+        """None if the experts have to be called."""
+        is_usual = suit_kernels(hidden, weights) and not needs_gradients(hidden, weights)
+        if not (is_usual and is_plain_silu(self.act_fn)) or torch.is_autocast_enabled(
+            hidden.device.type
+        ):
+            return None
+        if _STACKS.get(self, [None])[0] != self._stamp():
+            experts = self.stackable()
+            stacks = Stacks.of(experts, self.num_experts) if experts else None
+            _STACKS[self] = self._stamp(), stacks
+        return _STACKS[self][1]
+
+    def _stamp(self) -> object:
+        """It changes with any hook that is added anywhere, and with any matrix."""
+        held = [list(own_modules(each).values()) for each in own_modules(self).values()]
+        return PackedLinear.changes, RemovableHandle.next_id, held
+
+    def stackable(self) -> Experts:
+        """All that are held, if they are packed alike and nobody would miss their calls."""
+        held = ((name, each) for name, each in own_modules(self).items() if name.isdigit())
+        experts = {int(name): [each[matrix] for matrix in MATRICES] for name, each in held}
+        layers = [layer for each in experts.values() for layer in each]
+        is_plain = all(
+            type(each) is PackedLinear
+            and not ("forward" in vars(each) or is_hooked(each))
+            and each.bias is None
+            for each in layers
+        )
+        is_alike = is_plain and len({(each.format, each.codes.device) for each in layers}) == 1
+        return experts if is_alike else {}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # They would keep the memory that the experts are leaving.
+        _STACKS.pop(self, None)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _limit(self) -> float:
         return math.inf if self.limit is None else float(self.limit)

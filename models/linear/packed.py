@@ -1,13 +1,19 @@
 """Linear layers whose weights stay in FP8 or FP4, with a scale for each block."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ...ops.linear import linear, reference
+from ...ops.linear.native import LINEAR
+from ...ops.runtime.pytorch.entry_point import EntryPoint, entry_points
 from ...ops.runtime.torch_private import hooks
+from ..backends import refusal, runs_cpu_kernels
 from ..patching.derivatives import needs_gradients
+from ..patching.fallbacks import tell_now
 
 FP8, FP4 = torch.float8_e4m3fn, torch.int8
 BLOCKS = reference.BLOCKS
@@ -20,6 +26,10 @@ class Format:
     codes: torch.dtype  # FP8, or FP4 with two values a byte
     scales: torch.dtype  # float32, or uint8 for E8M0
     block: tuple[int, int]
+
+    @property
+    def name(self) -> str:
+        return "fp4" if self.codes == FP4 else "fp8"
 
     @property
     def values_a_byte(self) -> int:
@@ -35,6 +45,30 @@ class Format:
         return self.block == BLOCKS[self.codes]
 
 
+def has_kernel(entry: EntryPoint, x: Tensor, format: Format) -> bool:
+    """A GPU's refusal is told, since it costs tens of times the memory traffic."""
+    if runs_cpu_kernels(x):
+        return True
+    if torch.compiler.is_compiling():
+        # Imported here, because it loads the compiler.
+        from ..patching.graph_breaks import answer
+
+        return bool(answer(_is_served, entry.operator, x.device, x.dtype, format.name))
+    return _is_served(entry.operator, x.device, x.dtype, format.name)
+
+
+def _is_served(operator: str, device: torch.device, dtype: torch.dtype, format: str) -> bool:
+    reason = refusal(device, entry_points()[operator], dtype=dtype, format=format)
+    if reason and device.type == "cuda":
+        tell_now(f"prefillkit unpacks weights at each use because of {reason}", strict=False)
+    return not reason
+
+
+def unpacked(codes: Tensor, scales: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+    """From the bytes of a PackedLinear, or of a stack of them."""
+    return reference.decode(codes, scales.view(format.scales), format.codes, dtype)
+
+
 class PackedLinear(nn.Module):
     """Like an `nn.Linear` with `n_groups` diagonal blocks, for inference. It is made on meta.
 
@@ -45,6 +79,8 @@ class PackedLinear(nn.Module):
     codes: Tensor
     scales: Tensor
     bias: nn.Parameter | None
+    #: How often any of them has been changed or moved. It spares a decode step asking each.
+    changes: ClassVar[int] = 0
 
     def __init__(self, shape: Shape, format: Format, n_groups: int | None = None) -> None:
         super().__init__()
@@ -63,12 +99,28 @@ class PackedLinear(nn.Module):
             raise RuntimeError("packed weights have no backward pass: run under torch.no_grad()")
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        multiply = linear if x.is_cpu else reference.linear
+        if not has_kernel(LINEAR, x, self.format):
+            output = self._in_torch(x)
+        elif self.n_groups is None:
+            return linear(x, codes, scales, bias)
+        else:
+            groups = x.unbind(-2), codes.chunk(self.n_groups), scales.chunk(self.n_groups)
+            output = torch.stack([linear(*group) for group in zip(*groups, strict=True)], dim=-2)
+        return output if bias is None else output + bias.to(output.dtype)
+
+    def _in_torch(self, x: Tensor) -> Tensor:
+        weight = unpacked(self.codes, self.scales, self.format, x.dtype)[:, : self.in_features]
         if self.n_groups is None:
-            return multiply(x, codes, scales, bias)
-        groups = x.unbind(-2), codes.chunk(self.n_groups), scales.chunk(self.n_groups)
-        output = torch.stack([multiply(*group) for group in zip(*groups, strict=True)], dim=-2)
-        return output if bias is None else output + bias
+            return nn.functional.linear(x, weight)
+        return torch.einsum("...gk,gnk->...gn", x, torch.unflatten(weight, 0, (self.n_groups, -1)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        PackedLinear.changes += 1
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        PackedLinear.changes += 1
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
         if self.codes.dtype != torch.uint8:
@@ -76,7 +128,7 @@ class PackedLinear(nn.Module):
         return self.codes.view(self.format.codes), self.scales.view(self.format.scales), self.bias
 
     def extra_repr(self) -> str:
-        kind = "FP4" if self.format.codes == FP4 else "FP8"
+        kind = self.format.name.upper()
         return f"in_features={self.in_features}, out_features={self.out_features}, {kind}"
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...ops.runtime.library.selection import host_reads
+
 CACHE_NAMES = ("cache", "past_key_values")
 #: The arguments that have a value for each token -> the dimension of their batch.
 PER_TOKEN = {"input_ids": 0, "inputs_embeds": 0, "ple_input_ids": 0, "position_ids": -2}
@@ -70,12 +72,24 @@ class Call:
     @property
     def past(self) -> int:
         """How many columns are cached, padding included."""
-        return 0 if self.cache is None else int(self.cache.get_seq_length())
+        if (counter := self.cache) is None:
+            return 0
+        if self.has_tokens and not host_reads(self.tokens):
+            # A linear layer counts on its device, and one that holds keys may on the host.
+            layers = getattr(counter, "layers", ())
+            counter = next((each for each in layers if hasattr(each, "keys")), counter)
+        return int(counter.get_seq_length())
 
     @property
     def has_tokens(self) -> bool:
         tokens = self.tokens
         return isinstance(tokens, Tensor) and tokens.ndim >= 2 and tokens.numel() > 0
+
+    @property
+    def is_device_step(self) -> bool:
+        """A decode step on an accelerator. It must read none of its tensors' values on the host."""
+        tokens = self.tokens
+        return tokens.shape[1] == 1 and self.cache is not None and not host_reads(tokens)
 
     @property
     def returns_cache(self) -> bool:

@@ -1,12 +1,16 @@
 """The stand-in of a decoder: it gives each sequence what that gets alone, or refuses by name."""
 
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 
+from ...ops.runtime.library.selection import host_reads
+from ...ops.runtime.torch_private import assert_async
 from ..rope import depends_on_length
 from .arguments import unknown_arguments
 from .branches import Branches
@@ -18,6 +22,9 @@ from .one_by_one import run_in_groups
 from .stand_in import StandIn
 from .tracing import is_opaque, may_hold, refuse_where
 from .wrappers import is_sharded
+
+#: The caches on an accelerator in which no padding is known to follow a token.
+_UNBROKEN = weakref.WeakSet[Cache]()
 
 
 class DecoderStandIn(StandIn):
@@ -43,11 +50,12 @@ class DecoderStandIn(StandIn):
                 refuse_where(layout.later_starts(), message)
                 call, layout = Call(self.layer, given), Layout(layout.valid)
         if layout.valid is not None and (reason := self.cannot_skip_gaps(call, layout)):
-            gaps = layout.gap_ends()
-            if call.needs_cache or is_opaque(gaps):
-                refuse_where(gaps, f"{gap_refusal(reason)}, or use_cache=False")
-            elif may_hold(gaps):
+            if call.needs_cache or is_opaque(layout.valid):
+                _refuse_gaps(call, layout, f"{gap_refusal(reason)}, or use_cache=False")
+            elif may_hold(layout.gap_ends()):
                 return self.one_by_one(call, layout, f"padding between tokens with {reason}")
+        elif _is_remembered(call):
+            _UNBROKEN.add(call.cache)
         return self.run_batch(call.changed(*MARKERS), layout)
 
     def cannot_pack(self, call: Call, layout: Layout) -> str | None:
@@ -100,6 +108,26 @@ def gap_refusal(reason: str) -> str:
         f"attention_mask has padding between a sequence's tokens, which {reason} cannot skip; "
         "expected padding only on the left of a sequence"
     )
+
+
+def _refuse_gaps(call: Call, layout: Layout, message: str) -> None:
+    """The usual gap is a prompt that is padded on the right, and shows in its first decode step.
+    So only after a prompt that cannot cause one is a step's check left to the device."""
+    gaps = layout.gap_ends()
+    if not _is_remembered(call):
+        refuse_where(gaps, message)
+    elif call.is_device_step and call.cache in _UNBROKEN:
+        assert_async(~gaps.any(), message)
+    elif may_hold(layout.late_padding()):
+        _UNBROKEN.discard(call.cache)
+        refuse_where(gaps, message)
+    else:
+        _UNBROKEN.add(call.cache)
+
+
+def _is_remembered(call: Call) -> bool:
+    tokens = call.tokens
+    return isinstance(call.cache, Cache) and not (host_reads(tokens) or is_opaque(tokens))
 
 
 def without_cache(call: Call) -> Call:

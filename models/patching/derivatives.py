@@ -45,10 +45,14 @@ def is_plain_tensor(tensor: Tensor) -> bool:
 
 def suit_cpu_kernels(*tensors: Tensor) -> bool:
     """The answer is the same with gradients on and off, and so are then a model's values."""
+    return all(t.is_cpu for t in tensors) and suit_kernels(*tensors)
+
+
+def suit_kernels(*tensors: Tensor) -> bool:
     # The compiler fuses plain torch itself, and with its neighbours.
     return (
         not torch.compiler.is_compiling()
-        and all(is_plain_tensor(t) and t.is_cpu and t.dtype in FLOATS for t in tensors)
+        and all(is_plain_tensor(t) and t.dtype in FLOATS for t in tensors)
         and not needs_other_derivatives(*tensors)
     )
 

@@ -8,9 +8,10 @@ from torch.nn.functional import pad
 
 from ...ops.runtime.pytorch.checks import check_tensor
 from .call import Call
+from .graph_breaks import may_break_graph
 from .layout import Layout
 from .prepared_masks import check_apart, prepared_masks, read_prepared
-from .tracing import is_compiling, is_opaque, may_break_graph, may_hold, refuse_where
+from .tracing import is_compiling, is_opaque, may_hold, refuse_where
 from .wrappers import has_activated_lora, prompt_learning_keywords
 
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k")
@@ -59,7 +60,8 @@ def _read(call: Call) -> Layout:
     # `generate` prepares a mapping for each compiled step.
     if masks and (length > 1 or masks[0] is call.mask):
         valid, numbers = read_prepared(call, masks[0])
-    valid = valid if valid is not None and may_hold(~valid) else None
+    if valid is not None and not call.is_device_step and not may_hold(~valid):
+        valid = None
     has_virtual_tokens = length > 1 and _has_virtual_tokens(call)
     if not _may_be_marked(call):
         return Layout(valid)

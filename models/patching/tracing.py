@@ -36,10 +36,5 @@ def is_compiling() -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def may_break_graph() -> bool:
-    return torch_private.may_break_graph()
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def tell_while_tracing(message: str, strict: bool) -> None:
     tell_now(message, strict)

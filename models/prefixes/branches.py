@@ -14,8 +14,8 @@ from ..plain_values import as_flag, check_token_ids
 from .forks import fork
 from .subject import language_model, no_rows, why_not_shared
 
-#: Outside training, only this many of the text's tokens run with the branches. The rest go first,
-#: in chunks.
+#: On the CPU and outside training, only this many of the text's tokens run with the branches. The
+#: rest go first, in chunks.
 _TRUNK = 512
 
 
@@ -54,7 +54,7 @@ def forward_branches(
     if least is None:
         last, *found = _forked(model, prefix, filled)
     else:
-        is_whole = decoder.training or _is_checkpointed(decoder)
+        is_whole = decoder.training or _is_checkpointed(decoder) or not prefix.is_cpu
         trunk = len(prefix_ids) if is_whole else min(len(prefix_ids), max(least, _TRUNK))
         row = Branches.of(len(prefix_ids), trunk, [each.shape[1] for each in filled], prefix.device)
         last, *found = _joined(model, prefix, filled, row, family.branch_masks(call, row))

@@ -23,12 +23,23 @@ SMALL_MASK = 1 << 16
 #: torch skips no keys under a mask, so a tile wastes half of its square. Its CPU kernel takes its
 #: widest blocks of queries from 768 rows on.
 QUERY_TILE = 768
+#: The same two on an accelerator, where each call is a launch and a mask of 16 MiB is small.
+_DEVICE_SMALL_MASK, _DEVICE_QUERY_TILE = 1 << 24, 2048
 #: With fewer, reading the keys takes longer than the products.
 _QUERIES_FOR_TILES = 16
+_MOST_FLASH_SIZE = 256
 _INT8 = "_prefillkit_int8"
 
 #: From q, k and v, and a mask or None for the causal one, to heads.
 _Sdpa = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
+def is_small_mask(size: int, like: Tensor) -> bool:
+    return size <= (SMALL_MASK if like.is_cpu else _DEVICE_SMALL_MASK)
+
+
+def query_tile(like: Tensor) -> int:
+    return QUERY_TILE if like.is_cpu else _DEVICE_QUERY_TILE
 
 
 def allow_int8(layer: nn.Module, allowed: bool) -> None:
@@ -86,7 +97,7 @@ def _attend_in_torch(sdpa: _Sdpa, q: Tensor, k: Tensor, v: Tensor, reach: Reach)
     is_whole = reach.valid is None and reach.bounds is None and (reach.window or keys) >= keys
     if is_whole and queries in (1, keys):
         return sdpa(q, k, v, None)
-    if is_opaque(q) or queries == 1 or queries * keys <= SMALL_MASK:
+    if is_opaque(q) or queries == 1 or is_small_mask(queries * keys, q):
         return sdpa(q, k, v, reach.dense(batch, queries, keys, q.device))
     valid = torch.ones(batch, keys, dtype=torch.bool) if reach.valid is None else reach.valid
     tensors = q, k, v, valid[:, -keys:].cpu()
@@ -111,8 +122,8 @@ def _attend_one(
     if past <= first < count:
         start = first + min(int(valid[:, first:].cumprod(1).sum()), window or count)
         yield sdpa(q[:, first - past : start - past], k[:, first:start], v[:, first:start], None)
-    for begin in range(start, count, QUERY_TILE):
-        end = min(begin + QUERY_TILE, count)
+    for begin in range(start, count, query_tile(q)):
+        end = min(begin + query_tile(q), count)
         keys = slice(max(first, begin - (window or count) + 1), end)
         mask = Reach(valid[:, keys], None, window).dense(1, end - begin, end - keys.start, q.device)
         yield sdpa(q[:, begin - past : end - past], k[:, keys], v[:, keys], mask)
@@ -120,11 +131,12 @@ def _attend_one(
 
 def sdpa(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    if not q.is_cpu:
+    is_flash = mask is None and q.itemsize == 2 and q.shape[3] <= _MOST_FLASH_SIZE
+    if not (is_grouped := q.is_cpu or is_flash):
         # Given grouped heads, a GPU may fall back to its plain kernel, which stores every score.
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     dropout = layer.attention_dropout if layer.training else 0.0
     is_causal = bool(mask is None and q.shape[2] > 1)
     return scaled_dot_product_attention(
-        q, k, v, mask, dropout, is_causal, scale=layer.scaling, enable_gqa=q.is_cpu
+        q, k, v, mask, dropout, is_causal, scale=layer.scaling, enable_gqa=is_grouped
     ).transpose(1, 2)

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ... import ops
 from .. import caches
 from ..patching.branches import Branches
 from ..patching.stand_in import is_in_place
 from . import attend as attention
 from .classes import is_attention
 from .indexer import can_skip_indexer
-from .mixer import Tokens, convolution_options, gate_options, mix
+from .mixer import Tokens, mix
 from .ngrams import is_ngrams, tokens_seen
+from .steps import Steps
 
 
 def lead_of(module: Any) -> int | None:
@@ -29,7 +29,8 @@ def lead_of(module: Any) -> int | None:
 
 
 def mix_branches(layer: Any, hidden: Tensor, row: Branches, cache: Any) -> Tensor:
-    output: Tensor = mix(layer, hidden, partial(_convolve, row, cache), partial(_rule, row, cache))
+    given = Steps.of(layer, hidden), row, cache
+    output: Tensor = mix(layer, hidden, partial(_convolve, *given), partial(_rule, *given))
     return output
 
 
@@ -46,8 +47,9 @@ def attend_branches(
     owners = pad(row.numbers(), (shared, 0), value=-1)
     text = torch.arange(row.text - shared, row.text, device=owners.device)
     positions, parts = torch.cat([text, row.positions()]), []
-    for start in range(shared, k.shape[1], attention.QUERY_TILE):
-        end = start + attention.QUERY_TILE
+    size = attention.query_tile(q)
+    for start in range(shared, k.shape[1], size):
+        end = start + size
         back = positions[start:end, None] - positions[:end]
         sees = (back >= 0) & ((owners[:end] < 0) | (owners[:end] == owners[start:end, None]))
         sees = sees if window is None else sees & (back < window)
@@ -57,26 +59,26 @@ def attend_branches(
 
 
 def _convolve(
-    row: Branches, cache: Any, layer: Any, mixed: Tensor
+    steps: Steps, row: Branches, cache: Any, layer: Any, mixed: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     kept, history = layer.conv_kernel_size - 1, caches.conv_state(cache, layer.layer_idx)
     before = mixed.new_zeros(1, mixed.shape[2], kept) if history is None else history[..., -kept:]
     last = mixed[:, max(row.trunk - kept, 0) : row.trunk].mT
     after = torch.cat([before, last], 2)[..., -kept:].expand(len(row.sizes), -1, -1)
-    q, k, v = ops.causal_conv1d_qkv(
+    q, k, v = steps.convolve(
         mixed.squeeze(0),
         layer.conv1d.weight,
-        cu_seqlens=pad(row.bounds + row.trunk, (1, 0)),
-        initial_states=torch.cat([before, after]),
-        **convolution_options(layer),
+        layer.conv1d.bias,
+        torch.cat([before, after]),
+        pad(row.bounds + row.trunk, (1, 0)),
     )
     return q[None], k[None], v[None]
 
 
-def _rule(row: Branches, cache: Any, layer: Any, tokens: Tokens) -> Tensor:
-    rule: Any = partial(ops.chunk_gated_delta_rule, **gate_options(layer))
+def _rule(steps: Steps, row: Branches, cache: Any, layer: Any, tokens: Tokens) -> Tensor:
+    rule = steps.delta_rule
     trunk, branches = zip(*map(row.cut, tokens), strict=True)
     state = caches.recurrent_state(cache, layer.layer_idx)
-    heads, state = rule(*trunk, initial_state=state, output_final_state=True)
+    heads, state = rule(trunk, initial_state=state, output_final_state=True)
     states = state.expand(len(row.sizes), -1, -1, -1)
-    return torch.cat([heads, rule(*branches, initial_state=states, cu_seqlens=row.bounds)[0]], 1)
+    return torch.cat([heads, rule(branches, initial_state=states, cu_seqlens=row.bounds)[0]], 1)

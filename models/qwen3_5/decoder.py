@@ -1,13 +1,15 @@
 """Making every layer of a decoder see the same sequences and the same padding."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.masking_utils import create_masks_for_generate
 
+from ...ops.runtime.library.selection import host_reads
+from ...ops.runtime.torch_private import own_modules
 from ..patching.arguments import unknown_arguments
 from ..patching.branches import Branches
 from ..patching.call import Call
@@ -34,9 +36,10 @@ from .masks import (
     takes_reaches,
     understands_reaches,
 )
+from .padding import for_all_layers
 
 #: Enough rows for the matmuls, and few enough that their square is cheap.
-_GROUP_TOKENS = 512
+_GROUP_TOKENS, _DEVICE_GROUP_TOKENS = 512, 4096
 
 
 class FusedDecoder(DecoderStandIn):
@@ -72,8 +75,10 @@ class FusedDecoder(DecoderStandIn):
         if "sliding_attention" in call.config.layer_types and not call.has_prepared_mask:
             return "a sliding window"
         # Asking each layer would slow a decode step, and its prefill has been asked about.
-        has_gap = call.tokens.shape[1] > 1 or may_hold(~layout.valid[:, -2:])  # type: ignore[index]
-        return _unfused(call) if has_gap else None
+        is_host_step = call.tokens.shape[1] == 1 and not call.is_device_step
+        if is_host_step and not may_hold(~layout.valid[:, -2:]):  # type: ignore[index]
+            return None
+        return _unfused(call)
 
     def least_trunk(self, call: Call) -> int | None:
         if _unfused(call) or not understands_reaches(call, Layout()):
@@ -85,9 +90,10 @@ class FusedDecoder(DecoderStandIn):
         return branch_masks(call, row)
 
     def run_batch(self, call: Call, layout: Layout) -> Any:
-        is_long_pack = layout.starts is not None and call.tokens.shape[1] > _GROUP_TOKENS
+        group = _GROUP_TOKENS if call.tokens.is_cpu else _DEVICE_GROUP_TOKENS
+        is_long_pack = layout.starts is not None and call.tokens.shape[1] > group
         if is_long_pack and not takes_reaches(call, layout) and _is_better_in_groups(call):
-            return run_in_groups(call, layout, self._run_whole, _GROUP_TOKENS)
+            return run_in_groups(call, layout, self._run_whole, group)
         size = chunk_size(call) if layout.starts is None else None
         if size and takes_reaches(call, layout) and can_cut(call):
             return run_in_chunks(call, size, partial(self._run_chunk, layout))
@@ -110,7 +116,7 @@ def _unfused(call: Call) -> str | None:
     """Why a gated delta layer is going to run other code than ours, if one is."""
     if unknown := unknown_arguments(call.given):
         return f"transformers' gated delta layer, which runs because of {unknown}"
-    for mixer in filter(is_mixer, call.decoder.layers.modules()):
+    for mixer in _mixers(call.decoder.layers):
         stand_in = stand_in_of(mixer)
         # A model that is not patched gets here with our forward lent to its layers.
         if not (stand_in.is_active() if stand_in else is_stock(mixer)):
@@ -119,6 +125,14 @@ def _unfused(call: Call) -> str | None:
         if reason := reason_for_stock(mixer, mixer.conv1d.weight, call.cache):
             return f"transformers' gated delta layer, which runs because of {reason}"
     return None
+
+
+def _mixers(module: nn.Module) -> Iterator[Any]:
+    """It looks into layers and their wrappers, and no deeper: a decode step may ask."""
+    children = own_modules(module)
+    if any(map(is_mixer, children.values())) or "self_attn" in children:
+        return filter(is_mixer, children.values())
+    return (mixer for child in children.values() if child is not None for mixer in _mixers(child))
 
 
 def _covers_attention(call: Call) -> bool:
@@ -162,7 +176,7 @@ def _packing_keywords(call: Call, layout: Layout) -> dict[str, Any]:
 def _masks(call: Call, layout: Layout) -> Any:
     """What the stock decoder gets as its `attention_mask`."""
     mask, valid, length = call.mask, layout.valid, call.tokens.shape[1]
-    linear = {LINEAR: None if valid is None else valid[:, -length:]}
+    linear = {LINEAR: None if valid is None else for_all_layers(valid[:, -length:])}
     if call.has_prepared_mask:
         for each in prepared_masks(call) if length > 1 else ():
             refuse_branches(call, each)
@@ -177,11 +191,18 @@ def _masks(call: Call, layout: Layout) -> Any:
         return packed_masks(call, layout) | linear
     if layout.starts is not None or mask is None:
         return None
-    if length == 1 and valid is not None and may_hold(~valid[:, -1]):
-        # transformers takes it that a single token is no padding.
-        like = torch.empty(len(valid), 1, 0, dtype=call.decoder.dtype, device=valid.device)
+    if valid is not None and _needs_our_linear_mask(call, valid):
+        like = torch.empty(len(valid), length, 0, dtype=call.decoder.dtype, device=valid.device)
         return create_masks_for_generate(call.config, like, valid, call.cache) | linear
     return mask != 0 if valid is None else valid
+
+
+def _needs_our_linear_mask(call: Call, valid: Tensor) -> bool:
+    if call.tokens.shape[1] == 1:
+        # transformers takes it that a single token is no padding.
+        return call.is_device_step or may_hold(~valid[:, -1])
+    # With it, an accelerator's layers look for gaps once. The stock decoder alone heeds is_causal.
+    return not (host_reads(valid) or is_opaque(valid) or "is_causal" in call.given)
 
 
 def _recover_from_kernelize(decoder: nn.Module) -> None:

@@ -40,7 +40,9 @@ def takes_reaches(call: Call, layout: Layout) -> bool:
         is_gain = runs_cpu_kernels(tokens) and not is_opaque(tokens)
     else:
         size = 0 if marks is None or is_opaque(marks) else marks.shape[1] * tokens.shape[1]
-        is_gain = runs_cpu_kernels(tokens) or (size > attend.SMALL_MASK and tokens.shape[1] > 1)
+        is_gain = runs_cpu_kernels(tokens) or (
+            tokens.shape[1] > 1 and not attend.is_small_mask(size, tokens)
+        )
     return is_gain and understands_reaches(call, layout)
 
 
@@ -58,15 +60,19 @@ def understands_reaches(call: Call, layout: Layout) -> bool:
     )
 
 
-def reaches(call: Call, layout: Layout) -> dict[str, Reach]:
+def reaches(call: Call, layout: Layout, on_host: bool = True) -> dict[str, Reach]:
     """One for each kind of attention layer."""
     bounds: Any = None if layout.starts is None else layout.bounds()
     counts = None
     if has_indexer(call):
         arguments = call.config, call.tokens, layout.valid, call.cache
         counts = masking_utils.create_compression_mask(*arguments, cu_seq_lens_q=bounds)
+    valid = layout.valid
+    if on_host and not is_opaque(call.tokens):
+        # Each layer reads them to cut the batch up, and would wait for an accelerator.
+        valid, bounds = (None if each is None else each.cpu() for each in (valid, bounds))
     return {
-        kind: Reach(layout.valid, bounds, _window(call, kind), _used(call, index), counts)
+        kind: Reach(valid, bounds, _window(call, kind), _used(call, index), counts)
         for kind, index in _kinds(call)
     }
 
@@ -80,7 +86,7 @@ def branch_masks(call: Call, row: Branches) -> dict[str, Any]:
 def packed_masks(call: Call, layout: Layout) -> dict[str, Tensor]:
     """The dense ones that transformers' SDPA and eager attention take."""
     (batch, length), device = call.tokens.shape[:2], call.tokens.device
-    each = reaches(call, layout).items()
+    each = reaches(call, layout, on_host=False).items()
     masks = {kind: reach.dense(batch, length, length, device) for kind, reach in each}
     if call.attention != "eager":
         return masks

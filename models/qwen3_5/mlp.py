@@ -21,10 +21,13 @@ class FusedMlp(StandIn):
             return mlp.down_proj(product)
         gate, up = project(args[0], mlp.gate_proj, mlp.up_proj)
         if not can_fuse(self, up, None, gate):
-            return mlp.down_proj(mlp.act_fn(gate) * up)
-        product = fused_norm(up, None, gate)
-        # A hook may write to `product.data`, as quantisers do, and that leaves no trace.
-        if not product.requires_grad or any(map(is_hooked, mlp.down_proj.modules())):
-            return mlp.down_proj(product)
-        with recomputing(product, fused_norm, up, None, gate):
-            return mlp.down_proj(product)
+            gate = mlp.act_fn(gate)
+            product = gate * up
+        else:
+            product = fused_norm(up, None, gate)
+            # A hook may write to `product.data`, as quantisers do, and that leaves no trace.
+            if product.requires_grad and not any(map(is_hooked, mlp.down_proj.modules())):
+                with recomputing(product, fused_norm, up, None, gate):
+                    return mlp.down_proj(product)
+        del gate, up
+        return mlp.down_proj(product)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...ops.gated_norm import gated_norm
 from ...ops.gated_norm.native import ENTRY
 from ...ops.runtime.pytorch.checks import FLOATS
-from ..backends import refusal, runs_cpu_kernels
+from ..backends import is_trained, refusal, runs_cpu_kernels
 from ..patching.derivatives import differentiable_twice, is_plain_tensor, needs_other_derivatives
 from ..patching.pickles import moved_names
 from ..patching.stand_in import StandIn
@@ -85,6 +85,9 @@ def can_fuse(stand_in: StandIn, x: Tensor, weight: Tensor | None, gate: Tensor |
 
 def _is_served(stand_in: StandIn, x: Tensor, weight: Tensor | None, gate: Tensor | None) -> bool:
     if x.is_meta or any(t is not None and t.device != x.device for t in (weight, gate)):
+        return False
+    # Autograd's backward pass of the stock code moves less than ours in plain torch.
+    if is_trained(stand_in.layer, *(t for t in (x, gate) if t is not None)):
         return False
     width = 0 if weight is None else len(weight)
     if reason := refusal(x.device, ENTRY, dtype=x.dtype, normalised_width=width):

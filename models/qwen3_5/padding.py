@@ -1,6 +1,7 @@
 """Keeping padding out of a gated delta layer's two states, wherever it lies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from .mixer import Tokens
 Parts = tuple[Tensor, Tensor, Tensor]
 #: The raw gate whose softplus and sigmoid are zero. fp16 holds it.
 _SHUT = -1e4
+_SHARED = "prefillkit_shared"
+_Found = TypeVar("_Found")
 
 
 def has_gaps(valid: Tensor, *, is_preceded: bool, is_followed: bool) -> bool:
@@ -20,10 +23,48 @@ def has_gaps(valid: Tensor, *, is_preceded: bool, is_followed: bool) -> bool:
     return bool(Layout(around).gap_ends().any())
 
 
+def for_all_layers(valid: Tensor) -> Tensor:
+    """A decoder's own view of its mask, on which `once` keeps what the first layer works out."""
+    view = valid[:]
+    if not torch.compiler.is_compiling():
+        vars(view)[_SHARED] = {}
+    return view
+
+
+def is_for_all_layers(valid: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and _SHARED in vars(valid)
+
+
+def once(function: Callable[..., _Found], valid: Tensor, **options: Hashable) -> _Found:
+    if not is_for_all_layers(valid):
+        return function(valid, **options)
+    found, key = vars(valid)[_SHARED], (function, *options.values())
+    if key not in found:
+        found[key] = function(valid, **options)
+    return found[key]  # type: ignore[no-any-return]
+
+
+def slots_of(valid: Tensor) -> Tensor:
+    """For a step's [B, 1] mask, each row's own slot. The kernels skip -1, and give zeros."""
+    return torch.arange(len(valid), device=valid.device).where(valid[:, 0], -1)
+
+
+def last_tokens(rows: Tensor, valid: Tensor, count: int) -> Tensor:
+    """Of [B, T, D] rows that have no gaps, after zeros where there are fewer."""
+    columns, is_missing = once(_last_columns, valid, count=count)
+    return rows.take_along_dim(columns, 1).masked_fill(is_missing, 0)
+
+
+def _last_columns(valid: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    places = torch.arange(1, valid.shape[1] + 1, device=valid.device)
+    columns = (places * valid).amax(1, keepdim=True) + torch.arange(-count, 0, device=valid.device)
+    return columns.clamp_min(0)[..., None], columns[..., None] < 0
+
+
 def with_shut_gates(tokens: Tokens, valid: Tensor) -> Tokens:
     """Under padding, the delta rule's state neither decays nor is written."""
     q, k, v, decay, beta = tokens
-    padding = ~valid[..., None]
+    padding = once(torch.logical_not, valid)[..., None]
     return q, k, v, decay.masked_fill(padding, _SHUT), beta.masked_fill(padding, _SHUT)
 
 

@@ -30,7 +30,9 @@ class Reach:
         if self.window is not None:
             sees = sees.triu(keys - queries - self.window + 1)
         if self.valid is not None:
-            sees = sees & self.valid[:, None, None, -keys:].to(device)
+            sees = sees & self.valid[:, None, None, -keys:].to(
+                device, non_blocking=self.valid.is_cpu
+            )
         if self.bounds is not None:
             places = torch.arange(batch * keys, dtype=self.bounds.dtype, device=device)
             numbers = torch.searchsorted(self.bounds.to(device), places, right=True)

@@ -1,6 +1,7 @@
 """The Linear layers and the experts in plain torch, on any device."""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -32,22 +33,50 @@ def check_packing(weight: Tensor, scale: Tensor) -> None:
 def unpack(weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """The [N, K] weight times its scales, rounded once."""
     check_packing(weight, scale)
-    wide = torch.promote_types(dtype, torch.float32)
-    if weight.is_floating_point():
-        values = weight.to(wide)
-    else:
-        nibbles = torch.tensor([*_E2M1, *(-n for n in _E2M1)], dtype=wide, device=weight.device)
-        # Row 16 * high + low holds both of a byte's values.
-        pairs = torch.cartesian_prod(nibbles, nibbles).flip(1)
-        values = torch.embedding(pairs, weight.view(torch.uint8).int()).flatten(1)
-    scale = (scale.view(torch.float8_e8m0fnu) if scale.itemsize == 1 else scale).to(wide)
-    rows, columns = BLOCKS[weight.dtype]
-    scale = scale.repeat_interleave(rows, 0)[: len(values)]
-    whole = values.shape[1] // columns
-    values[:, : whole * columns].view(len(values), whole, columns).mul_(scale[:, :whole, None])
-    if whole < scale.shape[1]:
-        values[:, whole * columns :] *= scale[:, whole:]
+    scale = scale.view(torch.uint8) if scale.itemsize == 1 else scale
+    return decode(weight.view(torch.uint8), scale, weight.dtype, dtype)
+
+
+def decode(codes: Tensor, scale: Tensor, kind: torch.dtype, dtype: torch.dtype) -> Tensor:
+    """The same for the bytes of [..., N, K] weights of this kind, and of their scales if E8M0.
+
+    It looks each byte up, because Atlas A2 and A3 have no cast from FP8 or E8M0.
+    """
+    # bf16 holds every code times a power of two.
+    is_exact = dtype == torch.bfloat16 and scale.itemsize == 1
+    wide = dtype if is_exact else torch.promote_types(dtype, torch.float32)
+    values = _looked_up(codes, kind, wide)
+    scale = _looked_up(scale, torch.float8_e8m0fnu, wide) if scale.itemsize == 1 else scale
+    rows, columns = BLOCKS[kind]
+    if rows > 1:
+        scale = scale[..., None, :].expand(*scale.shape[:-1], rows, -1).flatten(-3, -2)
+    scale, whole = scale[..., : values.shape[-2], :], values.shape[-1] // columns
+    torch.unflatten(values[..., : whole * columns], -1, (whole, columns)).mul_(
+        scale[..., :whole, None]
+    )
+    if whole < scale.shape[-1]:
+        values[..., whole * columns :] *= scale[..., whole:]
     return values.to(dtype)
+
+
+def _looked_up(codes: Tensor, kind: torch.dtype, dtype: torch.dtype) -> Tensor:
+    # A compiler's tensors must not be kept, and it folds the table into its graph.
+    is_kept = type(codes) is Tensor and not torch.compiler.is_compiling()
+    table = (_kept_table if is_kept else _table)(kind, dtype, codes.device)
+    return torch.embedding(table, codes.int()).flatten(-2)
+
+
+def _table(kind: torch.dtype, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Row n holds the values of byte n: one, or for FP4 two."""
+    if kind.is_floating_point:
+        values = torch.arange(256, device="cpu").byte().view(kind).float()[:, None]
+    else:
+        nibbles = torch.tensor([*_E2M1, *(-float(n) for n in _E2M1)], device="cpu")
+        values = torch.cartesian_prod(nibbles, nibbles).flip(1)
+    return values.to(dtype).to(device)
+
+
+_kept_table = cache(_table)
 
 
 def is_int8(weight: Tensor, scale: Tensor | None) -> bool:

@@ -52,7 +52,7 @@ def test_a_layer_is_fused_as_far_as_the_plugin_goes(models, has_norm):
     assert npu.entries == [entry for entry in fused if has_norm or entry != NORM]
 
 
-def test_a_layer_trains_on_the_fused_forward_and_a_backward_in_plain_torch(models):
+def test_without_the_libraries_a_layer_trains_on_our_delta_rule_and_else_on_stock(models):
     npu, (hidden, upstream), results = Recording(), torch.randn(2, 1, 70, 64).bfloat16(), []
     for model in models:
         layer = model.model.layers[0].linear_attn
@@ -60,4 +60,4 @@ def test_a_layer_trains_on_the_fused_forward_and_a_backward_in_plain_torch(model
         with route_cpu_tensors(npu, as_device=True):
             results.append(torch.autograd.grad(layer(hidden), inputs, upstream))
     assert all(map(is_close, results[1], results[0]))
-    assert set(npu.entries) == {CONV, CHUNK, NORM}
+    assert set(npu.entries) == {CHUNK}

@@ -7,10 +7,11 @@ import torch
 
 from ci.emulators.cuda import H100
 from prefillkit.models import backends
-from prefillkit.models.deepseek_v4 import attention_limits
+from prefillkit.models.deepseek_v4 import selection as choosing
 from prefillkit.ops.runtime.gating.case import BF16, FP16, FP32
 from prefillkit.ops.runtime.library import cuda, plugins, selection
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
+from prefillkit.ops.sparse_attention.native import ENTRY
 
 
 class OnGpu(torch.Tensor):
@@ -18,8 +19,10 @@ class OnGpu(torch.Tensor):
 
 
 def takes(dtype=BF16, size=512, layer=None):
-    return attention_limits.has_attention_kernel(
-        layer or torch.nn.Module(), torch.zeros(1, 2, 4, size, dtype=dtype).as_subclass(OnGpu)
+    return choosing.has_kernel(
+        ENTRY,
+        layer or torch.nn.Module(),
+        torch.zeros(1, 2, 4, size, dtype=dtype).as_subclass(OnGpu),
     )
 
 
@@ -72,6 +75,7 @@ def test_a_missing_plugin_runs_plain_torch(monkeypatch):
 
 
 def test_other_devices_do_not_ask_the_plugin():
-    assert attention_limits.has_attention_kernel(None, torch.empty(1, 12))
+    with route_cpu_tensors(None):
+        assert choosing.has_kernel(ENTRY, None, torch.empty(1, 12))
     elsewhere = torch.empty(1, 512, dtype=BF16, device="meta")
-    assert not attention_limits.has_attention_kernel(None, elsewhere)
+    assert not choosing.has_kernel(ENTRY, None, elsewhere)

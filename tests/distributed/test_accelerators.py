@@ -123,7 +123,7 @@ def test_only_flash_attention_gets_grouped_heads(padded, has_flash, key_heads):
 def served_as_on_a_gpu(name):
     with (
         mock.patch.object(full_attention, "_is_on_host", return_value=False),
-        mock.patch.object(full_attention, "QUERY_TILE", 13),
+        mock.patch.object(full_attention, "query_tile", lambda _: 13),
         mock.patch.object(split_rule, "_widens", return_value=False),
         mock.patch.object(split_rule.SplitRule, "_exchanges_summaries", return_value=True),
     ):

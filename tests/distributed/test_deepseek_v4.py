@@ -87,7 +87,7 @@ def test_index_ties_go_to_the_lower_row(world, split):
 
 
 def served_without_kernels(request):
-    with mock.patch.object(selection, "has_kernels", return_value=False):
+    with mock.patch.object(selection, "has_kernel", return_value=False):
         return served(request, {"split": "zigzag", "cp": 2})
 
 

@@ -60,7 +60,7 @@ def test_in_fp32_under_autocast_and_with_checkpointing(family):
 @pytest.mark.parametrize("is_training", [False, True])
 @pytest.mark.parametrize("has_kernels", [True, False], ids=["kernels", "plain torch"])
 def test_deepseeks_gradients_are_stocks(is_training, has_kernels, monkeypatch):
-    monkeypatch.setattr(selection, "has_kernels", lambda _: has_kernels)
+    monkeypatch.setattr(selection, "has_kernel", lambda *_: has_kernels)
     models = patched("DeepseekV4").train(is_training), build("DeepseekV4").train(is_training)
     losses = (model(TOKENS, **BATCHES["padded"], labels=TOKENS).loss for model in models)
     assert_same_gradients(*map(gradients, models, losses))

@@ -9,7 +9,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention.bias import causal_lower_right
 
 from ....models.growing import extend
-from ....models.qwen3_5.attend import QUERY_TILE, attend
+from ....models.qwen3_5.attend import attend, query_tile
 from ....models.qwen3_5.attention_layer import run_attention
 from ....models.qwen3_5.reach import Reach
 from ..family import Prefill
@@ -69,7 +69,7 @@ def _attend_without_waiting(
     if not (is_grouped := not has_mask and can_use_flash_attention(call)):
         k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     tiles, end = [], k.shape[2] - q.shape[2]
-    for tile in torch.split(q, QUERY_TILE, 2):
+    for tile in torch.split(q, query_tile(q), 2):
         end += (count := tile.shape[2])
         if has_mask:
             valid = None if reach.valid is None else reach.valid[:, :end]

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .... import ops
 from ....models.qwen3_5.attend import has_kernel, run_kernel
 from ....models.qwen3_5.attention_layer import run_attention
-from ....models.qwen3_5.mixer import Tokens, convolution_options, gate_options, mix
+from ....models.qwen3_5.mixer import Tokens, mix
 from ....models.qwen3_5.padding import Parts, with_shut_gates
+from ....models.qwen3_5.steps import Steps
 from ....models.recomputing import recomputing
 from ...convolution import piece_states
 from ...gated_delta import cp_chunk_gated_delta_rule
@@ -31,44 +31,42 @@ class PackedLinearAttention:
         valid = None if self._valid is None else upload(self._valid, hidden_states.device)
         hidden = hidden_states if valid is None else hidden_states * valid[..., None]
         scopes: list[AbstractContextManager[None]] = []
+        steps = Steps.of(mixer, hidden)
 
         def delta_rule(mixer: Any, tokens: Tokens) -> Tensor:
             tokens = tokens if valid is None else with_shut_gates(tokens, valid)
             with scopes.pop():
-                return self._delta_rule(mixer, tokens)
+                return self._delta_rule(steps, tokens)
 
-        output: Tensor = mix(mixer, hidden, partial(self._convolve, scopes), delta_rule)
+        output: Tensor = mix(mixer, hidden, partial(self._convolve, steps, scopes), delta_rule)
         return output
 
     def _convolve(
-        self, scopes: list[AbstractContextManager[None]], mixer: Any, mixed: Tensor
+        self, steps: Steps, scopes: list[AbstractContextManager[None]], mixer: Any, mixed: Tensor
     ) -> Parts:
         """Adds the scope within which autograd does not keep the result."""
         pack, x, starts = self._pack, mixed.squeeze(0), None
-        options, shape = convolution_options(mixer), (x.shape[1], mixer.conv_kernel_size - 1)
+        shape = x.shape[1], mixer.conv_kernel_size - 1
         if cut := len(pack.plan.piece_lens):
             zeros = x.new_zeros(cut, *shape)
             starts, _ = piece_states(x, zeros, pack.plan, pack.group, first_row=self._whole_rows)
             starts = F.pad(starts, (0, 0, 0, 0, len(pack.whole_lens), 0))
 
-        def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, starts: Any) -> Parts:
-            keywords: dict[str, Any] = options | {"bias": bias, "initial_states": starts}
-            return ops.causal_conv1d_qkv(x, weight, cu_seqlens=pack.bounds, **keywords)
-
-        inputs = x, mixer.conv1d.weight, options["bias"], starts
+        convolve = partial(steps.convolve, bounds=pack.bounds)
+        inputs = x, mixer.conv1d.weight, mixer.conv1d.bias, starts
         q, k, v = convolve(*inputs)
         scopes.append(recomputing(q, lambda *saved: convolve(*saved)[0], *inputs))
         return q[None], k[None], v[None]
 
-    def _delta_rule(self, mixer: Any, tokens: Tokens) -> Tensor:
-        pack, gates, heads = self._pack, gate_options(mixer), []
+    def _delta_rule(self, steps: Steps, tokens: Tokens) -> Tensor:
+        pack, gates, heads = self._pack, steps.options(), []
         whole, pieces = tokens, tokens
         if self._whole_rows and len(pack.plan.piece_lens):
             sizes = [self._whole_rows, len(pack.plan.rows)]
             whole, pieces = zip(*(t.split_with_sizes(sizes, 1) for t in tokens), strict=True)
         if self._whole_rows:
             bounds = bounds_of(pack.whole_lens)
-            heads.append(ops.chunk_gated_delta_rule(*whole, cu_seqlens=bounds, **gates)[0])
+            heads.append(steps.delta_rule(whole, cu_seqlens=bounds)[0])
         if len(pack.plan.piece_lens):
             heads.append(cp_chunk_gated_delta_rule(*pieces, pack.plan, pack.group, **gates)[0])
         return torch.cat(heads, 1) if len(heads) > 1 else heads[0]

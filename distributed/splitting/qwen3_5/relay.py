@@ -59,8 +59,7 @@ class RelayedLinearAttention:
         self._like = mixed.new_empty(0)
         if self._rank == 1:
             self._pass_states([mixer], source=0)
-        state = caches.recurrent_state(self._cache, mixer.layer_idx)
-        self._call = MixerCall(self._cache, None, self._valid, state)
+        self._call = MixerCall(mixer, mixed, self._cache, None, self._valid)
         return self._call.convolve(mixer, mixed)
 
     def _delta_rule(self, mixer: Any, tokens: Tokens) -> Tensor:

@@ -27,6 +27,8 @@ PREDICTING = ContextVar("predicting", default=False)
 IGNORED = -100
 # At a vocabulary of 248,000, a tile's logits take 242 MiB in fp32.
 _TILE_TOKENS = 256
+#: An accelerator would spend its time on the head's weight and its gradient, once for each tile.
+_DEVICE_TILE_TOKENS = 1024
 
 
 class Labels:
@@ -88,7 +90,7 @@ def _summed_losses(project: Callable[[Tensor], Tensor], rows: Tensor, targets: T
     def of_tile(rows: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(project(rows).float(), targets, reduction="sum")
 
-    count = max(-(-len(rows) // _TILE_TOKENS), 2)
+    count = max(-(-len(rows) // (_TILE_TOKENS if rows.is_cpu else _DEVICE_TILE_TOKENS)), 2)
     # Unlike `tensor_split`, these have one backward step, and not a gradient of all rows each.
     sizes = [len(tile) for tile in targets.tensor_split(count)]
     tiles = zip(rows.split_with_sizes(sizes), targets.split_with_sizes(sizes), strict=True)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
+from ..models import libraries
+from ..models.backends import runs_cpu_kernels
 from ..models.bounds import bounds_of
 from ..ops.conv1d_qkv import backward, native
 from ..ops.runtime.pytorch import checks, gradients, indices
@@ -73,6 +75,11 @@ def _differentiable(**arguments: object) -> Tensor:
     return out
 
 
+def _is_trained_off_cpu(x: Tensor, *others: Tensor | None) -> bool:
+    """There our operator's backward pass is plain torch, and torch's own convolution is better."""
+    return not runs_cpu_kernels(x) and x.numel() > 0 and gradients.wanted(x, *others)
+
+
 def _convolve(
     x: Tensor,
     weight: Tensor,
@@ -89,9 +96,12 @@ def _convolve(
     `states` are updated in place, and `history` is only read.
     """
     tokens = x.mT if bounds is None else x.mT.flatten(0, 1)[None]
-    out = _run(tokens, weight, bias, bool(activation), bounds, states, slots, history)
-    out = out.view(x.mT.shape).mT
-    return out if x.stride(1) == 1 else out.contiguous()
+    if _is_trained_off_cpu(x, weight, bias, history):
+        out = libraries.convolve(tokens, weight, bias, history, bounds, activation)
+    else:
+        out = _run(tokens, weight, bias, bool(activation), bounds, states, slots, history)
+    out = out.reshape(x.mT.shape)
+    return out.contiguous().mT if x.stride(1) == 1 else out.mT.contiguous()
 
 
 def causal_conv1d_fn(
@@ -117,6 +127,16 @@ def causal_conv1d_fn(
         if return_final_states:
             raise ValueError("seq_idx was given, so there can be no final states")
         checks.check_tensor("seq_idx", seq_idx, _INTEGERS, x.device, (batch, tokens))
+        is_usual = initial_states is None and x.stride(1) == 1
+        if (
+            is_usual
+            and _is_trained_off_cpu(x, weight, bias)
+            and (library := libraries.convolution_of(x.mT, weight, bias))
+        ):
+            found: Tensor = library(
+                x, weight, bias, seq_idx.int().contiguous(), activation=activation
+            )
+            return found
         return _convolve_packed(x, weight, bias, activation, seq_idx, initial_states)
 
     if final_states_out is not None:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..models import libraries
+from ..models.backends import runs_cpu_kernels
 from ..ops.gated_delta import arguments, reference
-from ..ops.runtime.pytorch import checks, indices
+from ..ops.runtime.pytorch import checks, gradients, indices
 from ..ops.runtime.pytorch.checks import FLOATS, Flags, Indices
 from ..ops.runtime.pytorch.plain import l2norm, sequence_rows
 
@@ -85,22 +87,43 @@ def chunk_gated_delta_rule(
     }
     given, (q, k, v) = v, _in_one_dtype(q, k, v)
     tokens: dict[str, Any] = {"q": q, "k": k, "v": v, "g": g, "beta": beta}
-    out, final_state = ops.chunk_gated_delta_rule(
+    call = {
         **tokens,
-        initial_state=initial_state,
-        output_final_state=bool(output_final_state),
-        cu_seqlens=cu_seqlens,
-        state_dtype=state_dtype,
-        states=states,
-        state_indices=state_indices,
-        has_initial_state=has_initial_state,
-        pad_slot_id=pad_slot_id,
         **options,
-    )
+        "initial_state": initial_state,
+        "output_final_state": bool(output_final_state),
+    }
+    pool = states, state_indices, has_initial_state
+    if all(each is None for each in pool) and state_dtype == torch.float32 and _suits_library(call):
+        bounds, _ = checks.as_sequences(cu_seqlens, len(q), q.device)
+        out, final_state = libraries.chunk_gated_delta_rule(**call, cu_seqlens=bounds)
+    else:
+        out, final_state = ops.chunk_gated_delta_rule(
+            **call,
+            cu_seqlens=cu_seqlens,
+            state_dtype=state_dtype,
+            states=states,
+            state_indices=state_indices,
+            has_initial_state=has_initial_state,
+            pad_slot_id=pad_slot_id,
+        )
     results = out if v is given else out.to(given.dtype), final_state
     if not return_intermediate_states:
         return results
     return *results, _states_before_chunks(tokens, initial_state, cu_seqlens, chunk_size, options)
+
+
+def _suits_library(call: dict[str, Any]) -> bool:
+    """Whether the call needs a backward kernel that only flash-linear-attention has."""
+    if not isinstance(q := call["q"], Tensor) or runs_cpu_kernels(q):
+        return False
+    tensors = (each for each in call.values() if isinstance(each, Tensor))
+    if not gradients.wanted(*tensors) or libraries.delta_rule_on(q.device) is None:
+        return False
+    tokens = (call[name] for name in ("q", "k", "v", "g", "beta", "scale"))
+    arguments.checked_tokens(*tokens, call["use_qk_l2norm_in_kernel"])  # type: ignore[call-arg]
+    arguments.checked_gates(call["v"], *map(call.get, _GATE_OPTIONS))  # type: ignore[arg-type]
+    return True
 
 
 def _in_one_dtype(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

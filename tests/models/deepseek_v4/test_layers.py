@@ -49,7 +49,7 @@ def sparse_calls():
 def test_logits_caches_and_decode(name, has_kernels, monkeypatch):
     monkeypatch.setattr(selection, "_TILE_TOKENS", 26)
     monkeypatch.setattr(selection, "_PLAIN_PRODUCTS", 2000)
-    monkeypatch.setattr(selection, "has_kernels", lambda _: has_kernels)
+    monkeypatch.setattr(selection, "has_kernel", lambda *_: has_kernels)
     request = Request(REQUESTS[name].chunks, REQUESTS[name].static, decode_steps=5)
     with sparse_calls() as calls:
         actual = serve(patched(), request, cache_state)
@@ -59,7 +59,7 @@ def test_logits_caches_and_decode(name, has_kernels, monkeypatch):
 
 @pytest.mark.parametrize("has_kernels", [True, False], ids=["kernels", "plain torch"])
 def test_index_ties_go_to_the_lower_row(has_kernels, monkeypatch):
-    monkeypatch.setattr(selection, "has_kernels", lambda _: has_kernels)
+    monkeypatch.setattr(selection, "has_kernel", lambda *_: has_kernels)
     ids = tokens(2, 200)
     logits = patched(index_n_heads=1)(ids).logits
     assert (logits - stock(index_n_heads=1)(ids).logits).abs().max() > 0.01, "there are no ties"
