@@ -94,6 +94,16 @@ def test_a_multimodal_config_file_is_cut_and_keeps_its_dtype(encoding, tmp_path,
     assert (report["layers"], report["dtype"], len(report["results"])) == (4, "bfloat16", 3)
 
 
+def test_a_multimodal_checkpoint_keeps_its_tied_head(tmp_path):
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=QWEN, vision_config=vision, tie_word_embeddings=True
+    )
+    saved = transformers.Qwen3_5ForConditionalGeneration(config)
+    saved.save_pretrained(tmp_path)
+    assert torch.equal(source.Source(str(tmp_path)).load().lm_head.weight, saved.lm_head.weight)
+
+
 def test_a_family_that_patch_refuses_runs_in_int8_on_its_own_weights(tmp_path, bench):
     saved = save(tmp_path, LLAMA)
     with torch.no_grad():
@@ -148,7 +158,7 @@ def test_a_model_that_is_too_large_is_offered_layers_that_fit(
     assert "Pass --layers 8 " in refusal("--model", tmp_path)
     assert bench(tmp_path, "--layers", 8)[0]["layers"] == 8
     monkeypatch.setattr(source, "free_bytes", lambda _: 1000)
-    assert "Not even one layer fits" in refusal("--model", tmp_path)
+    assert "Even --layers 1 needs" in refusal("--model", tmp_path)
 
 
 def test_a_prompt_that_is_too_large_keeps_the_shorter_ones_results(tmp_path, refusal, monkeypatch):
@@ -170,6 +180,7 @@ def test_a_prompt_that_is_too_large_keeps_the_shorter_ones_results(tmp_path, ref
         ({"num_hidden_layers": 10**12}, [], "num_hidden_layers"),
         ({"dtype": "int8"}, [], "dtype is torch.int8"),
         ({}, ["--layers", 5], "has 4"),
+        (QWEN, ["--layers", 3], "must be 4 or more"),
         ({}, ["--tokens", 701], "takes at most 700"),
         ({}, ["--text", __file__], "only a config"),
         ({}, ["--device", "tpu"], "expected cpu"),

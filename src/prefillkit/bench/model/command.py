@@ -68,6 +68,10 @@ def bench_model(
 ) -> list[Result]:
     check_outputs(json_path, plot_path)
     place, source = _device(device), Source(model, layers, dtype)
+    if source.layers < source.fewest_layers:
+        raise ValueError(
+            f"--layers must be {source.fewest_layers} or more, to keep a full attention"
+        )
     lengths = _lengths(source, tokens)
     source.require_room(place)
     ids = source.prompt(lengths[-1], text).to(place)

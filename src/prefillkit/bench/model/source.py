@@ -58,11 +58,18 @@ class Source:
         self.class_name: str = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind]
         self._whole = parse_config(self.class_name, settings)
         self.text_config = self._whole.get_text_config()
-        self.all_layers: int = self.text_config.num_hidden_layers
+        self.all_layers: int = getattr(self.text_config, "num_hidden_layers", 0)
         self.layers = layers or self.all_layers
         if not 0 < self.layers <= self.all_layers:
             raise ValueError(f"cannot time {self.layers} layers: {name} has {self.all_layers}")
-        # A multimodal config may have it only outside its text model's.
+        kinds = getattr(self.text_config, "layer_types", None) or ()
+        #: transformers cannot run a hybrid model that is cut before its first full attention.
+        self.fewest_layers = 1 + next(
+            (n for n, k in enumerate(kinds) if k != "linear_attention"), 0
+        )
+        # A multimodal config may have these two only outside its text model's.
+        if settings.get("tie_word_embeddings"):
+            self.text_config.tie_word_embeddings = True
         dtype = dtype or settings.get("dtype") or settings.get("torch_dtype")
         dtype = dtype or self.text_config.dtype or torch.float32
         self.dtype: Any = getattr(torch, str(dtype), dtype)
@@ -109,15 +116,19 @@ class Source:
             room, need = _FOR_WEIGHTS * free, self._bytes(self.layers, with_int8)
             if need <= room:
                 continue
-            advice = "Not even one layer fits: try fewer experts or a smaller vocab_size"
-            if (one := self._bytes(1, with_int8)) <= room:
-                fit = 1 + int((room - one) / (need - one) * (self.layers - 1))
-                fit -= fit % _PERIOD if fit > _PERIOD else 0
+            fewest, least = self.fewest_layers, self._bytes(self.fewest_layers, with_int8)
+            advice = (
+                f"Even --layers {fewest} needs {least / _GIB:,.1f} GiB: time a copy of the config "
+                "with fewer experts or a smaller vocab_size"
+            )
+            if least <= room:
+                fit = fewest + int((room - least) / (need - least) * (self.layers - fewest))
+                fit = max(fewest, fit - fit % _PERIOD) if fit > _PERIOD else fit
                 advice = f"Pass --layers {fit} to time that many, on random weights"
             raise ValueError(
                 f"{self.layers} layers of {self.name} need {need / _GIB:,.1f} GiB for their weights"
-                f"{' and an int8 copy' * with_int8}, besides activations, and {place} has "
-                f"{free / _GIB:,.1f} GiB free. {advice}"
+                f"{' and an int8 copy' * with_int8}, which may take {_FOR_WEIGHTS:.0%} of the "
+                f"{free / _GIB:,.1f} GiB that {place} has free. {advice}"
             )
 
     def load(self) -> Any:
