@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,6 +18,9 @@ from prefillkit.ops.runtime.library.cuda import CudaBackend
 
 from .build import link_emulator
 from .footprint import Ranges, footprint, merged, tensor_ranges
+
+#: What a call may read, and what it may write.
+Bounds = tuple[list[Ranges], list[Ranges]]
 
 
 @dataclass(frozen=True)
@@ -31,12 +35,16 @@ class Chip:
 A100 = Chip(80, 108, 163 << 10)
 L4 = Chip(89, 58, 99 << 10)
 H100 = Chip(90, 132, 227 << 10)
+#: Its tensor-core instructions are not emulated.
+B200 = Chip(100, 148, 227 << 10)
 
 
 class Mode(IntEnum):
     CHECK_RACES = 0
     BOUNDS_ONLY = 1
     COUNT_TRAFFIC = 2
+    #: Several threads may store the same bytes to shared memory, as Triton's do.
+    CHECK_RACES_BUT_COPIES = 3
 
 
 @dataclass(frozen=True)
@@ -75,12 +83,15 @@ class EmulatedGpu(CudaBackend):
     ) -> None:
         super().__init__(link_emulator(build))
         self.library.emulator_log.restype = c_char_p
-        self.module = _parse(self.path, ptx or build.ptx(chip.architecture))
+        self.load(build.ptx(chip.architecture) if ptx is None else ptx)
         self.chip, self.mode = chip, mode
         self.device_index = self.stream = 0
         self.launches: list[Launch] = []
         #: What the calls so far had to move: each input and output once, and each pool both ways.
         self.least_bytes = 0
+
+    def load(self, ptx: str) -> None:
+        self.module = _parse(self.path, ptx)
 
     def architecture(self, device: torch.device) -> int:
         return self.chip.architecture
@@ -92,26 +103,45 @@ class EmulatedGpu(CudaBackend):
         context = self.context(device)
         with self._device([], []):
             size = self.workspace_bytes(entry, args, context)
-        # All ones is NaN in every format, so whatever is read before it is written shows.
-        workspace = torch.full((size,), 0xFF, dtype=torch.uint8)
+        workspace = torch.empty(size, dtype=torch.uint8)
         context.workspace, context.workspace_bytes = workspace.data_ptr(), size
+        with self._device(*self.begin_call(args, workspace)):
+            self.launch(entry, args, context)
+
+    def begin_call(self, args: ctypes.Structure, workspace: torch.Tensor) -> Bounds:
+        # All ones is NaN in every format, so whatever is read before it is written shows.
+        workspace.fill_(0xFF)
         read, updated, produced = footprint(args)
         for ranges in (merged([*read, *updated]), merged([*updated, *produced])):
             self.least_bytes += int((ranges[:, 1] - ranges[:, 0]).sum())
         for begin, end in merged(produced).tolist():
             ctypes.memset(begin, 0xFF, end - begin)
-        with self._device(read, [*updated, *produced, tensor_ranges(workspace)]):
-            self.launch(entry, args, context)
+        return read, [*updated, *produced, tensor_ranges(workspace)]
 
     def launch_kernel(
         self, kernel: str, *tensors: torch.Tensor, blocks: int = 1, threads: int, shared: int = 0
     ) -> None:
         """Run a kernel that has no host code, and whose parameters are all pointers."""
         pointers = [c_void_p(tensor.data_ptr()) for tensor in tensors]
-        arguments = (c_void_p * len(pointers))(*map(ctypes.addressof, pointers))
-        with self._device([], [tensor_ranges(tensor) for tensor in tensors]):
+        bounds: Bounds = [], [tensor_ranges(tensor) for tensor in tensors]
+        self.launch_within(bounds, kernel, pointers, blocks, threads, shared, reserves=False)
+
+    def launch_within(
+        self,
+        bounds: Bounds,
+        kernel: str,
+        values: list[Any],
+        blocks: int,
+        threads: int,
+        shared: int,
+        *,
+        reserves: bool = True,
+    ) -> None:
+        """Run a kernel that has no host code, on parameters that are ctypes values."""
+        arguments = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        with self._device(*bounds):
             status = self.library.emulator_launch(
-                kernel.encode(), blocks, threads, arguments, shared
+                kernel.encode(), blocks, threads, arguments, shared, reserves
             )
             _check_runtime(self.library, status)
 

@@ -141,6 +141,8 @@ void add_bit_fields(Operations& ops) {
       per_lane([](uint32_t a, uint32_t b, uint8_t c, uint8_t d) { return insert(a, b, c, d); });
   ops["bfi.b64"] =
       per_lane([](uint64_t a, uint64_t b, uint8_t c, uint8_t d) { return insert(a, b, c, d); });
+  ops["add.s16x2"] = per_lane(
+      [](uint32_t a, uint32_t b) { return uint16_t(a + b) | ((a >> 16) + (b >> 16)) << 16; });
   ops["popc.b32"] = per_lane([](uint32_t a) { return std::popcount(a); });
   ops["prmt.b32"] = per_lane([](uint32_t a, uint32_t b, uint32_t c) { return permute(a, b, c); });
   // Global addresses are the host's own.
@@ -156,19 +158,27 @@ float smaller(float a, float b) { return -larger(-a, -b); }
 void add_floats(Operations& ops) {
   add_comparisons<float>(ops, ".f32");
   ops["setp.neu.f32"] = per_lane([](float a, float b) { return a != b; });
+  ops["setp.nan.f32"] = per_lane([](float a, float b) { return a != a || b != b; });
   ops["mov.f32"] = ops["mov.b32"];
   ops["selp.f32"] = ops["selp.b32"];
   ops["abs.f32"] = per_lane([](float a) { return std::abs(a); });
   ops["neg.f32"] = per_lane([](float a) { return -a; });
   ops["min.f32"] = per_lane([](float a, float b) { return smaller(a, b); });
   ops["max.f32"] = per_lane([](float a, float b) { return larger(a, b); });
-  ops["add.f32"] = per_lane([](float a, float b) { return a + b; });
-  ops["sub.f32"] = per_lane([](float a, float b) { return a - b; });
+  ops["min.NaN.f32"] =
+      per_lane([](float a, float b) { return a != a || b != b ? NAN : smaller(a, b); });
+  ops["max.NaN.f32"] =
+      per_lane([](float a, float b) { return a != a || b != b ? NAN : larger(a, b); });
+  ops["cvt.rn.f32.s32"] = per_lane([](int32_t a) { return float(a); });
+  ops["add.f32"] = ops["add.rn.f32"] = per_lane([](float a, float b) { return a + b; });
+  ops["sub.f32"] = ops["sub.rn.f32"] = per_lane([](float a, float b) { return a - b; });
   ops["mul.f32"] = ops["mul.rn.f32"] = per_lane([](float a, float b) { return a * b; });
   ops["fma.rn.f32"] = per_lane([](float a, float b, float c) { return std::fma(a, b, c); });
   ops["div.rn.f32"] = per_lane([](float a, float b) { return a / b; });
   ops["rcp.rn.f32"] = per_lane([](float a) { return 1 / a; });
   // The hardware's approximations are within two units in the last place of these.
+  ops["div.full.f32"] = ops["div.rn.f32"];
+  ops["ex2.approx.f32"] = per_lane([](float a) { return std::exp2(a); });
   ops["rcp.approx.ftz.f32"] = per_lane([](float a) { return flush(1 / flush(a)); });
   ops["rsqrt.approx.ftz.f32"] = per_lane([](float a) { return 1 / std::sqrt(flush(a)); });
   ops["rsqrt.approx.f32"] = per_lane([](float a) { return 1 / std::sqrt(a); });
@@ -200,6 +210,14 @@ void add_narrow_floats(Operations& ops) {
   ops["cvt.rn.f16x2.e4m3x2"] =
       per_lane([](uint16_t a) { return to_f16(from_e4m3(a >> 8)) << 16 | to_f16(from_e4m3(a)); });
   ops["cvt.f32.f16"] = per_lane([](uint16_t a) { return from_f16(a); });
+  ops["cvt.f32.bf16"] = per_lane([](uint16_t a) { return from_bf16(a); });
+  ops["cvt.rn.f16.f32"] = per_lane([](float a) { return to_f16(a); });
+  ops["cvt.rn.bf16.f32"] = per_lane([](float a) { return to_bf16(a); });
+  // The product is exact in fp32, so this rounds twice only where the sum needs over 24 bits.
+  ops["fma.rn.bf16x2"] = per_lane([](uint32_t a, uint32_t b, uint32_t c) {
+    return to_bf16(std::fma(from_bf16(a >> 16), from_bf16(b >> 16), from_bf16(c >> 16))) << 16 |
+           to_bf16(std::fma(from_bf16(a), from_bf16(b), from_bf16(c)));
+  });
   ops["cvt.rn.f16x2.f32"] = per_lane([](float a, float b) { return to_f16(a) << 16 | to_f16(b); });
   ops["cvt.rn.bf16x2.f32"] =
       per_lane([](float a, float b) { return to_bf16(a) << 16 | to_bf16(b); });

@@ -40,6 +40,25 @@ void ballot(Warp& warp, const Instruction& instruction) {
   warp.operand(instruction, 0).fill(votes);
 }
 
+template <class T, class Join>
+void reduce(Warp& warp, const Instruction& instruction) {
+  require_all_lanes(warp.operand(instruction, 2));
+  const Register& values = warp.operand(instruction, 1);
+  T result = T(values[0]);
+  for (int lane = 1; lane < kLanes; ++lane) result = Join{}(result, T(values[lane]));
+  warp.operand(instruction, 0).fill(result);
+}
+
+template <class T>
+void add_reductions(Operations& ops, const std::string& type) {
+  using Sum = decltype([](T a, T b) { return T(uint32_t(a) + uint32_t(b)); });
+  using Least = decltype([](T a, T b) { return a < b ? a : b; });
+  using Most = decltype([](T a, T b) { return a < b ? b : a; });
+  ops["redux.sync.add" + type] = {reduce<T, Sum>, Flow::kWholeWarp};
+  ops["redux.sync.min" + type] = {reduce<T, Least>, Flow::kWholeWarp};
+  ops["redux.sync.max" + type] = {reduce<T, Most>, Flow::kWholeWarp};
+}
+
 void synchronise(Warp& warp, const Instruction& instruction) {
   require_all_lanes(warp.operand(instruction, 0));
   warp.memory->synchronise_warp(warp.index);
@@ -81,6 +100,8 @@ void add_collectives(Operations& ops) {
   ops["shfl.sync.bfly.b32"] = {shuffle<Shuffle::kButterfly>, Flow::kWholeWarp};
   ops["shfl.sync.idx.b32"] = {shuffle<Shuffle::kIndex>, Flow::kWholeWarp};
   ops["vote.sync.ballot.b32"] = {ballot, Flow::kWholeWarp};
+  add_reductions<int32_t>(ops, ".s32");
+  add_reductions<uint32_t>(ops, ".u32");
   ops["bar.warp.sync"] = {synchronise, Flow::kWholeWarp};
   const std::string mma = "mma.sync.aligned.m16n8k16.row.col.f32.";
   ops[mma + "bf16.bf16.f32"] = {mma_m16n8k16<from_bf16>, Flow::kWholeWarp};

@@ -123,11 +123,15 @@ void emulator_begin(int module, const Chip* chip, Mode mode, const Range* readab
   r.log.clear();
 }
 
-// For PTX that has no host code.
+// For PTX that has no host code. With `reserves`, it may have all of a block's shared memory.
 cudaError_t emulator_launch(const char* name, unsigned blocks, unsigned threads, void** arguments,
-                            unsigned shared_bytes) {
-  return reporting(
-      [&] { launch(kernel_named(name), blocks, threads, arguments, shared_bytes, 0); });
+                            unsigned shared_bytes, bool reserves) {
+  return reporting([&] {
+    const Kernel& kernel = kernel_named(name);
+    const size_t most = runtime().chip.most_shared_bytes - kernel.static_shared_bytes;
+    if (reserves) dynamic_shared_limit(kernel) = most;
+    launch(kernel, blocks, threads, arguments, shared_bytes, 0);
+  });
 }
 
 // A line for each launch since emulator_begin.

@@ -15,7 +15,7 @@ Ranges = NDArray[np.int64]
 
 _ITEM_SIZES = {code: dtype.itemsize for dtype, code in DTYPE_CODES.items()}
 _UPDATED = ("conv_states", "states")
-_PRODUCED = ("out", "final_state")
+_PRODUCED = ("out", "out1", "out2", "out3", "final_state", "mixing")
 
 
 def _ranges(address: int, item_size: int, shape: Sequence[int], strides: Sequence[int]) -> Ranges:

@@ -104,6 +104,7 @@ uint64_t run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, Memor
     for (Warp& warp : warps) {
       warp.registers[kBlockIndex].fill(block);
       warp.paths = {{0, kAllLanes}};
+      warp.operands_in_use.assign(1, {});
       for (LaneCopies& copies : warp.copies) copies.open.clear(), copies.committed.clear();
     }
     try {

@@ -3,6 +3,7 @@
 //   ptx.cpp          text -> Kernel          arithmetic.cpp   what lanes do alone
 //   launch.cpp       blocks, warps, branches collectives.cpp  shuffles and tensor cores
 //   memory.cpp       bounds, races, traffic  transfers.cpp    loads, stores and cp.async
+//   warpgroups.cpp   Hopper's wgmma
 //   cudart.cpp       the CUDA runtime that the real host code links against
 #pragma once
 
@@ -38,6 +39,7 @@ using Operations = std::map<std::string, Operation>;
 void add_arithmetic(Operations&);
 void add_collectives(Operations&);
 void add_transfers(Operations&);
+void add_warpgroups(Operations&);
 
 struct Instruction {
   Operation operation;
@@ -80,6 +82,7 @@ struct Path {
 
 struct AsyncCopy {
   uint64_t to;
+  int bytes;
   std::array<char, 16> data;
 };
 
@@ -95,6 +98,8 @@ struct Warp {
   std::vector<Path> paths;
   Mask active;
   std::array<LaneCopies, kLanes> copies;
+  // What each group of wgmma reads until it is waited for. The last group is the open one.
+  std::deque<std::vector<Request>> operands_in_use;
 
   Register& operand(const Instruction& instruction, int n) {
     return registers[instruction.operands.at(n)];

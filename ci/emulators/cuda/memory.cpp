@@ -4,6 +4,7 @@
 // its reads since, and an access must be ordered after those by a barrier or by being the same
 // thread. Nothing orders two blocks.
 #include <algorithm>
+#include <cstring>
 #include <sstream>
 
 #include "machine.h"
@@ -49,7 +50,7 @@ void Memory::start_block() {
 
 std::array<char*, kLanes> Memory::access(const Request& request) {
   std::array<char*, kLanes> pointers;
-  const bool racing = mode_ == Mode::kCheckRaces;
+  const bool racing = mode_ == Mode::kCheckRaces || mode_ == Mode::kCheckRacesButCopies;
   for_lanes(request.lanes, [&](int lane) {
     const uint64_t address = request.addresses[lane];
     const auto within = [&](uint64_t begin, uint64_t end) {
@@ -73,6 +74,7 @@ std::array<char*, kLanes> Memory::access(const Request& request) {
       }
       pointers[lane] = reinterpret_cast<char*>(address);
     }
+    if (request.written) std::memcpy(pointers[lane], &request.written[lane], request.bytes);
   });
   if (mode_ == Mode::kCountTraffic && request.use != Use::kFinishAsyncWrite) {
     if (request.space == Space::kGlobal) count_sectors(request);
@@ -99,11 +101,14 @@ Memory::History Memory::after(History history, Space space, Use use, const Stamp
     history = {};
   }
   if (history.write.time == kInFlight) throw Fault("a cp.async to here has not been waited for");
-  if (!happened_before(history.write, now)) throw Fault("race with another thread's write");
   const bool after_reads = happened_before(history.read, now);
+  if (!happened_before(history.write, now)) {
+    if (use != Use::kWriteCopy || !after_reads) throw Fault("race with another thread's write");
+    return {{now.time, history.write.warp == now.warp ? now.warp : kSeveral, kSeveral}, {}};
+  }
   if (!reads(use)) {
     if (!after_reads) throw Fault("race with another thread's read");
-    return {use == Use::kWrite ? now : Stamp{kInFlight}, {}};
+    return {use == Use::kStartAsyncWrite ? Stamp{kInFlight} : now, {}};
   }
   if (after_reads) return {history.write, now};
   // Another block's read stays on record, because it races with any later write.
@@ -113,9 +118,13 @@ Memory::History Memory::after(History history, Space space, Use use, const Stamp
 
 void Memory::check_races(History* bytes, const Request& request, int lane) try {
   const Stamp now = {clock_, int16_t(request.warp), int16_t(lane)};
+  const bool is_copy =
+      mode_ == Mode::kCheckRacesButCopies && request.space == Space::kShared && request.written &&
+      !std::memcmp(&shared_[request.addresses[lane]], &request.written[lane], request.bytes);
+  const Use use = is_copy ? Use::kWriteCopy : request.use;
   // Neighbouring bytes nearly always have one history, which is then judged once.
   for (int i = 0; i < request.bytes;) {
-    const History before = bytes[i], next = after(before, request.space, request.use, now);
+    const History before = bytes[i], next = after(before, request.space, use, now);
     while (i < request.bytes && bytes[i] == before) bytes[i++] = next;
   }
 } catch (const Fault& fault) {

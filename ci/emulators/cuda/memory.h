@@ -32,6 +32,7 @@ enum class Use {
   kRead,
   kReadPastL1,
   kWrite,
+  kWriteCopy,  // of the bytes that are there
   kStartAsyncWrite,
   kFinishAsyncWrite,
 };
@@ -44,6 +45,7 @@ struct Request {
   Mask lanes;
   int bytes;  // for each lane, and the alignment that it needs
   std::array<uint64_t, kLanes> addresses;
+  const std::array<char, 32>* written = nullptr;  // by each lane, if it is a plain store
 };
 
 struct Range {
@@ -59,6 +61,8 @@ enum class Mode {
   kCheckRaces,
   kBoundsOnly,  // for garbage indices, whose results may race
   kCountTraffic,
+  // Where threads hold copies of one value, Triton lets them all store it to shared memory.
+  kCheckRacesButCopies,
 };
 
 struct Traffic {
@@ -74,7 +78,7 @@ class Memory {
   Memory(const Allocations& allocations, Mode mode, std::vector<char> parameters,
          size_t static_shared_bytes, size_t dynamic_shared_bytes);
 
-  // Checks a request, and gives the host address for each of its lanes.
+  // Checks a request, stores what it has `written`, and gives the host address for each lane.
   std::array<char*, kLanes> access(const Request& request);
 
   void start_block();

@@ -26,6 +26,7 @@ const Operations& known_operations() {
     add_arithmetic(all);
     add_collectives(all);
     add_transfers(all);
+    add_warpgroups(all);
     // A call's parameters are held as registers, and an address is a base and an offset.
     all["st.param.b64"] = all["st.param.b32"] = {
         [](Warp& w, const Instruction& i) { w.set(w.operand(i, 0), w.operand(i, 2)); }};
@@ -161,7 +162,7 @@ class Parser {
         kernel_.most_threads = std::stoul(take());
         while (accept(",")) kernel_.most_threads *= std::stoul(take());
       } else {
-        expect(".minnctapersm");
+        if (!accept(".maxnreg")) expect(".minnctapersm");
         take();
       }
     }
@@ -185,7 +186,8 @@ class Parser {
     }
     if (accept(".reg")) {
       take();
-      declared_.insert(take());
+      do declared_.insert(take());
+      while (accept(","));
       if (accept("<")) take(), expect(">");
     } else if (accept(".shared")) {
       const Variable v = variable();
