@@ -10,7 +10,7 @@ from pathlib import Path
 
 #: The first pattern that fits a path gives its sessions. A path that none fits reaches all.
 _REACH = (
-    (("*cuda*", "ci/gpu/*", "ci/build/nvcc_alone.py"), {"cuda"}),
+    (("*cuda*", "*triton*", "ci/gpu/*", "ci/build/nvcc_alone.py"), {"cuda"}),
     (("*ascend*", "*aclnn*", "ci/emulators/cann/*"), {"ascend"}),
     # What fills in a backend's arguments, and what judges its results.
     (("ops/*/native.py", "ops/runtime/library/*"), {"cuda", "ascend"}),

@@ -13,6 +13,7 @@ import torch
 from ..gates.accuracy import judge
 from ..gates.cases import Case, all_cases
 from ..gates.cuda.cases import cuda_cases
+from ..gates.cuda.triton_cases import triton_cases
 from ..gates.targets import Target, targets_named
 from .deepseek import deepseek_tasks
 from .graphs import graph_cases
@@ -57,7 +58,7 @@ def case_tasks(cases: Iterable[Case], target: Target) -> list[Task]:
 
 def tasks_of(step: str, target: Target) -> list[Task]:
     cases = [c for c in (*cuda_cases(), *all_cases()) if c.is_for("cuda")]
-    in_triton = [case for case in all_cases() if case.is_for("triton")]
+    in_triton = [case for case in (*triton_cases(), *all_cases()) if case.is_for("triton")]
     # The matrix differs from the rest only in size.
     small = [case for case in cases if not _is_big(case) and "/matrix/" not in case.name]
     gradients = [case for case in small if case.name.startswith("gradients/")]

@@ -38,5 +38,7 @@ def cuda(session: nox.Session) -> None:
             session, builds[name], ROOT, "all" if "--nightly" in session.posargs else "90"
         )
         session.run("python", "-m", "ci.gates.cuda.speed", name)
+        nightly = [argument for argument in session.posargs if argument == "--nightly"]
+        session.run("python", "-m", "ci.gates.cuda.triton", name, *nightly)
         tests = ("tests/cuda", f"--variant={name}", "-n2", *pytest_arguments)
         session.run("pytest", *tests, env={"OMP_NUM_THREADS": "1"})

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's hyper-connections, before a block and after it. Private to the models; CPU only."""
+"""DeepSeek-V4's hyper-connections, before a block and after it. Private to the models."""
 
 from torch import Tensor
 

@@ -28,8 +28,12 @@ class Hyper:
 
     def named(self, name: str, *, large: bool = False) -> Iterator[Case]:
         cost = torch.Size(self.shape).numel()
-        yield Case(f"collapse/{name}", "hyper_collapse", cost, self.collapse, large)
-        yield Case(f"expand/{name}", "hyper_expand", cost, self.expand, large)
+        yield Case(
+            f"collapse/{name}", "hyper_collapse", cost, self.collapse, large, {"dtype": self.dtype}
+        )
+        yield Case(
+            f"expand/{name}", "hyper_expand", cost, self.expand, large, {"dtype": self.dtype}
+        )
 
     def streams(self) -> Tensor:
         return (torch.randn(self.shape) * self.spread).to(self.dtype)

@@ -30,7 +30,7 @@ class Topk:
 
     def named(self, name: str, *, large: bool = False) -> Case:
         cost = self.queries * self.keys * self.heads
-        return Case(f"topk/{name}", "index_topk", cost, self.build, large)
+        return Case(f"topk/{name}", "index_topk", cost, self.build, large, {"dtype": self.dtype})
 
     def draw(self) -> dict[str, Any]:
         q, keys = (

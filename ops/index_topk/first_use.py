@@ -8,4 +8,5 @@ from .cases import Topk
 
 def cases() -> Iterator[Case]:
     for dtype, name in DTYPE_NAMES.items():
-        yield Topk(4, 64, 128, 700, 512, dtype).named(f"first-use/{name}")
+        yield Topk(4, 64, 128, 4400, 512, dtype).named(f"first-use/{name}")
+        yield Topk(160, 64, 128, 300, 64, dtype).named(f"first-use/{name}-prefill")

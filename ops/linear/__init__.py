@@ -1,4 +1,4 @@
-"""Linear layers and routed experts on weights read in place. Private to the models; CPU only.
+"""Linear layers and routed experts on weights read in place. Private to the models.
 
 A weight of N outputs and K inputs, and its scale, are one of these:
 
@@ -10,6 +10,9 @@ A weight of N outputs and K inputs, and its scale, are one of these:
 The scales of the last two are float32, or E8M0 as uint8 or float8_e8m0fnu. Sums are in fp32, or for
 int8 exact, and are rounded once to x's dtype. Each fused function gives the very bits of `linear`
 and `gated_norm` called in turn. None has gradients.
+
+NVIDIA GPUs take only FP8 and FP4, and only stacked experts. There the order of a sum follows the
+tile, so the last bits depend on the number of tokens and on whether calls are fused.
 """
 
 import math

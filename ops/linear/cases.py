@@ -1,7 +1,7 @@
 """Accuracy cases for the Linear layers, on each format of weight."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 from ..runtime.gating.case import BF16, DTYPE_NAMES, FP16, FP32, Case, Trial, placed, require_same
 from ..runtime.gating.summed import SUM, error
 from . import gated_linear, linear, linears, reference, round_rows
-from .samples import E8M0, random_weight
+from .samples import E8M0, moved, random_weight
 
 #: Each format, with each dtype of x that has a kernel of its own.
 ROUTES = (
@@ -26,8 +26,13 @@ def _with_gaps(rows: Any) -> Any:
     """As a slice of a wider matrix, whose other bytes are NaN in every format that has one."""
     if rows is None or rows.ndim < 2:
         return rows
-    wider = torch.full((len(rows), (rows.shape[1] + 3) * rows.itemsize), 255, dtype=torch.uint8)
+    shape = len(rows), (rows.shape[1] + 3) * rows.itemsize
+    wider = torch.full(shape, 255, dtype=torch.uint8, device=rows.device)
     return wider.view(rows.dtype)[:, 1:-2].copy_(rows)
+
+
+def _laid_out(layer: Sequence[Any], device: torch.device, layout: str) -> list[Any]:
+    return [each if layout == "dense" else _with_gaps(each) for each in moved(device, *layer)]
 
 
 @dataclass(frozen=True)
@@ -43,12 +48,11 @@ class Linear:
     def named(self, name: str, build: Any = None, *, large: bool = False) -> Case:
         name = f"linear/{self.format}-on-{DTYPE_NAMES[self.dtype]}/{name}"
         cost = self.tokens * self.inputs * self.outputs // 32
-        return Case(name, "linear", cost, build or self.build, large)
+        call = {"dtype": self.dtype, "format": self.format}
+        return Case(name, "linear", cost, build or self.build, large, call)
 
     def draw(self, outputs: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
         weight, scale = random_weight(self.format, outputs, self.inputs, scales=self.scales)
-        if self.layout != "dense":
-            weight, scale = _with_gaps(weight), _with_gaps(scale)
         return weight, scale, torch.randn(outputs).to(self.dtype) if outputs % 2 else None
 
     def x(self) -> Tensor:
@@ -61,8 +65,9 @@ class Linear:
         x, layers = self.x(), [self.draw(n) for n in (self.outputs, 0, 16, 401)]
 
         def trial(device: torch.device) -> float:
-            for out, layer in zip(linears(x, *zip(*layers, strict=True)), layers, strict=True):
-                require_same("out", out, linear(x, *layer))
+            rows, there = x.to(device), [moved(device, *layer) for layer in layers]
+            for out, layer in zip(linears(rows, *zip(*there, strict=True)), there, strict=True):
+                require_same("out", out, linear(rows, *layer).cpu())
             return 0
 
         return trial
@@ -71,10 +76,13 @@ class Linear:
         x, gate, up = self.x(), self.draw(self.outputs)[:2], self.draw(self.outputs)[:2]
 
         def trial(device: torch.device) -> float:
-            exact = silu(linear(x, *gate).clamp(max=limit).double())
-            exact *= linear(x, *up).clamp(-limit, limit)
+            rows = x.to(device)
+            first, second = (_laid_out(layer, device, self.layout) for layer in (gate, up))
+            exact = silu(linear(rows, *first).cpu().clamp(max=limit).double())
+            exact *= linear(rows, *second).cpu().clamp(-limit, limit)
             slack = exact.abs() * 2 ** (-19 if self.dtype == FP32 else -17)
-            return error("out", gated_linear(x, *gate, *up, limit), exact, slack, x.dtype)
+            out = gated_linear(rows, first[0], first[1], second[0], second[1], limit)
+            return error("out", out, exact, slack, x.dtype)
 
         return trial
 
@@ -94,7 +102,7 @@ def _trial(
         exact, terms = exact + bias, terms + bias.abs()
 
     def trial(device: torch.device) -> float:
-        out = linear(placed(x, device, layout), weight, scale, bias)
+        out = linear(placed(x, device, layout), *_laid_out((weight, scale, bias), device, layout))
         return error("out", out, exact, SUM * terms, x.dtype)
 
     return trial
@@ -158,15 +166,23 @@ def _layer_cases(usual: Linear) -> Iterator[Case]:
 def cases() -> Iterator[Case]:
     for route in ROUTES:
         yield from _layer_cases(Linear(*route))
-    for format, dtype in (("int8", FP16), ("fp4", FP16), ("bf16", FP32), ("fp32", BF16)):
+    for format, dtype in (
+        ("int8", FP16),
+        ("fp4", FP16),
+        ("fp8", FP16),
+        ("bf16", FP32),
+        ("fp32", BF16),
+    ):
         yield Linear(format, dtype).named("mixed")
     yield Linear("bf16", BF16, inputs=33).named("odd-inputs")
     yield Linear("bf16", BF16, 1000, 4500, 9).named("several-rounds")
     for tokens in (1, 9):
-        yield Case(f"linear/extremes-{tokens}", "linear", 8320, partial(_extremes, tokens))
+        build = partial(_extremes, tokens)
+        yield Case(f"linear/extremes-{tokens}", "linear", 8320, build, call={"format": "int8"})
         for of, dtype in ((of, dtype) for of in ("e2m1", "e4m3", "e8m0") for dtype in (BF16, FP32)):
             name = f"linear/every-{of}-{tokens}-{DTYPE_NAMES[dtype]}"
-            yield Case(name, "linear", 512, partial(_every_byte, of, tokens, dtype))
+            call: dict[str, object] = {"dtype": dtype, "format": "fp8" if of == "e4m3" else "fp4"}
+            yield Case(name, "linear", 512, partial(_every_byte, of, tokens, dtype), call=call)
     for dtype, name in DTYPE_NAMES.items():
         for rows, columns, layout in ((70, 1030, "unaligned"), (3, 1, "dense"), (2, 0, "dense")):
             build = partial(_rounding, rows, columns, dtype, layout)

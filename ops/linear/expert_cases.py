@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 
 import torch
 
 from ..runtime.gating.case import BF16, DTYPE_NAMES, Case, Trial, require_same
 from . import gated_linear, keeping_experts, linear, listed_experts, routed_experts
 from .cases import ROUTES
-from .samples import random_weight
+from .native import EXPERTS
+from .samples import moved, random_weight
 
 _LIMIT = 2.5
 
@@ -26,7 +28,8 @@ class Experts:
     def named(self, name: str, *, large: bool = False) -> Case:
         name = f"experts/{self.format}-on-{DTYPE_NAMES[self.dtype]}/{name}"
         cost = self.tokens * self.chosen * self.hidden * self.width // 4
-        return Case(name, "routed_experts", cost, self.build, large)
+        call = {"dtype": self.dtype, "format": self.format}
+        return Case(name, "routed_experts", cost, self.build, large, call)
 
     def build(self) -> Trial:
         x, shares = torch.randn(self.tokens, self.hidden), torch.rand(self.tokens, self.chosen)
@@ -36,27 +39,30 @@ class Experts:
         choices[1::7, -1:] = -1
         shapes = (self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)
         stacks = [random_weight(self.format, self.experts, *shape) for shape in shapes]
-        weights, scales = zip(*stacks, strict=True)
-        layers = [
-            (weight[n].clone(), None if scale is None else scale[n].clone())
-            for n in range(self.experts)
-            for weight, scale in stacks
-        ]
 
         def trial(device: torch.device) -> float:
+            weights, scales = zip(*(moved(device, *stack) for stack in stacks), strict=True)
+            layers = [
+                (weight[n].clone(), None if scale is None else scale[n].clone())
+                for n in range(self.experts)
+                for weight, scale in zip(weights, scales, strict=True)
+            ]
             expected, inputs = torch.zeros(x.shape), []
             for n in range(self.experts):
                 tokens, places = torch.where(choices == n)
-                gate, up, down = layers[3 * n : 3 * n + 3]
-                inputs.append(torch.cat([linear(x[tokens], *each) for each in (gate, up)], 1))
-                output = linear(gated_linear(x[tokens], *gate, *up, _LIMIT), *down)
+                rows, (gate, up, down) = x[tokens].to(device), layers[3 * n : 3 * n + 3]
+                if scales[0] is None:
+                    inputs.append(torch.cat([linear(rows, *each) for each in (gate, up)], 1))
+                output = linear(gated_linear(rows, *gate, *up, _LIMIT), *down).cpu()
                 expected.index_add_(0, tokens, output.float() * shares[tokens, places, None])
-            routed = x, choices, shares, weights[0], weights[1], weights[2]
+            rows, chosen, parts = moved(device, x, choices, shares)
+            routed = rows, chosen, parts, weights[0], weights[1], weights[2]
             stacked = routed_experts(*routed, scales[0], scales[1], scales[2], _LIMIT)
             require_same("stacked", stacked, expected)
-            each_weight, each_scale = zip(*layers, strict=True)
-            listed = listed_experts(x, choices.int(), shares, each_weight, each_scale, _LIMIT)
-            require_same("listed", listed, expected)
+            if not EXPERTS.refusal(EXPERTS.backend(device).name, addresses=layers):
+                each_weight, each_scale = zip(*layers, strict=True)
+                listed = listed_experts(rows, chosen.int(), parts, each_weight, each_scale, _LIMIT)
+                require_same("listed", listed, expected)
             if scales[0] is None:
                 total, kept = keeping_experts(*routed, _LIMIT)
                 require_same("total", total, expected)
@@ -71,8 +77,10 @@ def cases() -> Iterator[Case]:
         yield Experts(*route).named("prefill")
         yield Experts(*route, tokens=1).named("decode")
     usual = Experts("bf16", BF16)
-    for size in ("tokens", "hidden", "width", "chosen"):
-        yield replace(usual, **{size: 0}).named(f"no-{size}")  # type: ignore[arg-type]
+    for base, size in product(
+        (usual, Experts("fp4", BF16)), ("tokens", "hidden", "width", "chosen")
+    ):
+        yield replace(base, **{size: 0}).named(f"no-{size}")  # type: ignore[arg-type]
     yield replace(usual, tokens=300, hidden=4100, width=8).named("several-rounds")
     yield replace(usual, tokens=20, hidden=64, width=416).named("wide")
     yield Experts("bf16", BF16, 1024, 2048, 512, 32, 8).named("large/35B", large=True)

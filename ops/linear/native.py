@@ -21,29 +21,29 @@ _MOST_INT8_INPUTS = 1 << 17
 _STACKS = "gate", "up", "down", "gate_scale", "up_scale", "down_scale"
 
 
-class _Format(IntEnum):
+class Format(IntEnum):
     FLOAT = 0
     INT8 = 1
     FP8 = 2
     FP4 = 3
 
 
-def _format_of(weight: Tensor, scale: Tensor | None) -> _Format:
+def _format_of(weight: Tensor, scale: Tensor | None) -> Format:
     if weight.ndim != 2:
         raise ValueError(f"weight has shape {tuple(weight.shape)}, expected two axes")
     if scale is None:
         if weight.dtype not in FLOATS:
             raise TypeError(f"weight is {weight.dtype} and has no scale, expected floats")
-        return _Format.FLOAT
+        return Format.FLOAT
     if not reference.is_int8(weight, scale):
         reference.check_packing(weight, scale)
-        return _Format.FP8 if weight.is_floating_point() else _Format.FP4
+        return Format.FP8 if weight.is_floating_point() else Format.FP4
     if (weight.dtype, scale.dtype, scale.ndim) != (torch.int8, torch.float32, 1):
         raise TypeError(
             f"weight is {weight.dtype}, with a {scale.dtype} scale of shape {tuple(scale.shape)}; "
             "expected int8, with a float32 scale for each row"
         )
-    return _Format.INT8
+    return Format.INT8
 
 
 def _shared_format(weights: list[Tensor], scales: list[Tensor | None]) -> int:
@@ -103,7 +103,7 @@ def _multiply(
             )
     outputs = _allocate_each(x, weights if limit is None else weights[:1])
     layers: list[Any] = list(zip(weights, scales, biases, strict=True))
-    if fields["format"] == _Format.INT8 and limit is None and _suits_torch(fields["x"], layers):
+    if fields["format"] == Format.INT8 and limit is None and _suits_torch(fields["x"], layers):
         codes, factors = _round_rows(fields["x"])
         for (weight, scale, bias), out in zip(layers, outputs, strict=True):
             on_torch.multiply(codes, factors, weight, scale, bias, _rows(out))

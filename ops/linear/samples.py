@@ -1,5 +1,7 @@
 """Random weights in each format, for the cases and the workloads."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,3 +30,7 @@ def random_weight(
     rows, columns = reference.BLOCKS[codes.dtype]
     exponents = torch.rand(*stack, -(-outputs // rows), -(-inputs // columns)) * 4 + least
     return codes, exponents.exp2().to(scales)
+
+
+def moved(device: torch.device, *tensors: Any) -> list[Any]:
+    return [None if each is None else each.to(device) for each in tensors]

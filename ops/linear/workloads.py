@@ -1,7 +1,5 @@
 """The workloads of the Linear layers and the experts."""
 
-from typing import Any
-
 import torch
 
 from ..runtime.gating.case import BF16
@@ -15,11 +13,7 @@ from ..runtime.gating.workload import (
     matmul_limit,
 )
 from . import linear, reference, round_rows, routed_experts
-from .samples import random_weight
-
-
-def _on(device: torch.device, *tensors: Any) -> list[Any]:
-    return [None if each is None else each.to(device) for each in tensors]
+from .samples import moved, random_weight
 
 
 class Linear(Workload):
@@ -31,7 +25,7 @@ class Linear(Workload):
         self, format: str, tokens: int, inputs: int, outputs: int, device: torch.device
     ) -> None:
         x = torch.randn(tokens, inputs, dtype=BF16)
-        super().__init__(*_on(device, x, *random_weight(format, outputs, inputs)))
+        super().__init__(*moved(device, x, *random_weight(format, outputs, inputs)))
         self._format = format
 
     def limit(self) -> Limit:
@@ -60,7 +54,7 @@ class Experts(Workload):
         shapes = (width, hidden), (width, hidden), (hidden, width)
         weights, scales = zip(*(random_weight(format, experts, *s) for s in shapes), strict=True)
         x = torch.randn(tokens, hidden, dtype=BF16)
-        super().__init__(*_on(device, x, choices, shares, *weights, *scales))
+        super().__init__(*moved(device, x, choices, shares, *weights, *scales))
 
     def limit(self) -> Limit:
         x, choices, _, gate, *_ = self.arguments

@@ -7,7 +7,7 @@ from ci.emulators.cuda import H100, EmulatedGpu
 from prefillkit.ops.runtime.gating.workload import Workload
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 
-_SECTOR_BYTES = 32
+SECTOR_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def measure_traffic(workload: Workload, gpu: EmulatedGpu) -> Traffic:
     """`gpu` is a fresh one in Mode.COUNT_TRAFFIC."""
     with route_cpu_tensors(gpu, as_device=True):
         workload.run()
-    least_sectors = gpu.least_bytes / _SECTOR_BYTES
+    least_sectors = gpu.least_bytes / SECTOR_BYTES
     return Traffic(
         sum(launch.l2_sectors for launch in gpu.launches) / least_sectors,
         sum(launch.dram_sectors for launch in gpu.launches) / least_sectors,

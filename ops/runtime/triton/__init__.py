@@ -1,1 +1,1 @@
-"""What the Triton kernels share. Only compiler.py and the kernels themselves import triton."""
+"""What the Triton kernels share. Only compiler.py, exact.py and the kernels import triton."""

@@ -46,14 +46,15 @@ def compiled(
 ) -> tuple[Any, list[Argument]]:
     """Triton's compiled kernel, which binds to its first device, and the arguments in its order."""
     function = getattr(import_module(f"{package}.kernels"), launch.kernel)
-    values = [launch.arguments[name] for name in function.arg_names]
+    values = [launch.value(name) for name in function.arg_names]
     kinds = tuple(_kind(v, p.is_constexpr) for v, p in zip(values, function.params, strict=True))
-    return _compile(function, kinds, launch.warps, launch.stages, architecture, device), values
+    options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
+    return _compile(function, kinds, architecture, device, **options), values
 
 
 @cache
 def _compile(
-    function: Any, kinds: tuple[_Kind, ...], warps: int, stages: int, architecture: int, _: object
+    function: Any, kinds: tuple[_Kind, ...], architecture: int, _: object, **options: int | None
 ) -> Any:
     signature, constants, hints = {}, {}, {}
     for place, (name, (kind, detail)) in enumerate(zip(function.arg_names, kinds, strict=True)):
@@ -62,7 +63,7 @@ def _compile(
             constants[name] = detail
         elif detail:
             hints[place,] = [["tt.divisibility", ALIGNMENT]]
-    # The kernels say where they fuse, so that they round alike in every release of Triton.
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
     source = ASTSource(function, signature, constants, hints)
+    # The kernels say where they fuse, so that they round alike in every release of Triton.
+    options["enable_fp_fusion"] = False
     return triton.compile(source, GPUTarget("cuda", architecture, 32), options)

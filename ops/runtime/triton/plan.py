@@ -52,7 +52,16 @@ class Launch(NamedTuple):
     blocks: int
     warps: int
     stages: int
+    #: For each thread. Without a number, ptxas may spill a few to fit one more block.
+    registers: int | None
+    #: One that is left out is None.
     arguments: dict[str, Argument]
+
+    def value(self, parameter: str) -> Argument:
+        """A parameter such as x_stride1 gets that stride of the tensor x."""
+        name, is_stride, axis = parameter.partition("_stride")
+        value = self.arguments.get(name)
+        return value.stride[int(axis)] if is_stride and isinstance(value, View) else value
 
 
 class Plan:
@@ -77,10 +86,17 @@ class Plan:
         return view
 
     def launch(
-        self, kernel: str, blocks: int, warps: int, stages: int = 1, /, **arguments: Argument
+        self,
+        kernel: str,
+        blocks: int,
+        warps: int,
+        stages: int = 1,
+        registers: int | None = None,
+        /,
+        **arguments: Argument,
     ) -> None:
         if blocks:
-            self.launches.append(Launch(kernel, blocks, warps, stages, arguments))
+            self.launches.append(Launch(kernel, blocks, warps, stages, registers, arguments))
 
 
 def blocks_in(size: int, block: int) -> int:

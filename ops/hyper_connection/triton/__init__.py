@@ -1,0 +1,1 @@
+"""The hyper-connections on NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""The indexer on NVIDIA GPUs."""

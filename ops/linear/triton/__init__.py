@@ -1,0 +1,1 @@
+"""The packed Linear layers and experts on NVIDIA GPUs."""
