@@ -42,7 +42,7 @@ def _checked_time(name: str, device: torch.device) -> Row:
     kind, *sizes = SHAPES[name]
     torch.manual_seed(0)
     work: Workload = kind(*sizes, device)
-    # Triton compiles for the shape, so no small case runs what is timed here.
+    # The tile follows the shape, so a small case may not run what is timed here.
     ours = _results(work.run)
     for actual, plain in zip(ours, _results(work.plain), strict=True):
         if not (actual.float() - plain).norm() <= AGREEMENT * plain.float().norm():

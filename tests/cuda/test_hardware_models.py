@@ -11,10 +11,10 @@ import torch
 from torch.autograd import DeviceType
 
 from ci.emulators.cuda import H100, EmulatedGpu, Mode
-from ci.gates.targets import Target
+from ci.emulators.cuda.triton import EmulatedTriton
 from ci.gpu import comparison, costs, deepseek, model, training
 from prefillkit import ops
-from prefillkit.ops.runtime.library.selection import load_backend, route_cpu_tensors
+from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from tests.cuda.support import target_of, with_wrong_exp
 
 SIZES = model.Sizes(40, 64, 2, ("linear_attention", "full_attention"))
@@ -148,7 +148,7 @@ def test_a_missing_library_is_named(gpu, monkeypatch):
 def small_deepseek(monkeypatch):
     sizes = {
         **{"vocab_size": 64, "hidden_size": 128, "moe_intermediate_size": 128},
-        **{"num_attention_heads": 8, "head_dim": 64, "q_lora_rank": 128, "o_groups": 2},
+        **{"num_attention_heads": 4, "head_dim": 64, "q_lora_rank": 128, "o_groups": 2},
         **{"o_lora_rank": 128, "index_n_heads": 32, "index_head_dim": 64, "index_topk": 30},
         **{"n_routed_experts": 3, "num_experts_per_tok": 2},
     }
@@ -159,10 +159,20 @@ def small_deepseek(monkeypatch):
 
 
 @pytest.mark.nightly
-def test_deepseek_runs_patched_and_packed_on_the_cpus_kernels(small_deepseek, milliseconds):
-    target = Target("cpu", load_backend("cpu"), torch.device("cpu"))
-    rows = [task.run() for task in deepseek.deepseek_tasks(target)]
-    assert statuses(rows) == ["passed"] * 4, rows
+def test_deepseek_runs_patched_and_packed_and_only_the_first_must_keep_up(
+    build, gpu, small_deepseek, milliseconds
+):
+    gpu.triton = EmulatedTriton(build, H100, Mode.BOUNDS_ONLY)
     milliseconds["prefillkit"] = 2
-    rows = [task.run() for task in deepseek.deepseek_tasks(target)]
+    rows = rows_of(deepseek.deepseek_tasks, gpu)
+    assert all(row["detail"].endswith("it is slower than stock") for row in rows), rows
     assert statuses(rows) == ["failed"] * 2 + ["passed"] * 2
+
+
+@pytest.mark.nightly
+def test_a_wrong_kernel_shows_in_deepseek(build, small_deepseek):
+    gpu = with_wrong_exp(build, "attend16")
+    gpu.triton = EmulatedTriton(build, H100, Mode.BOUNDS_ONLY)
+    _, decode, *_ = deepseek.deepseek_tasks(target_of(gpu))
+    with route_cpu_tensors(gpu, as_device=True):
+        assert "expected at most 1.5" in decode.run()["detail"]
