@@ -17,7 +17,7 @@ from ..patching.modules import is_hooked
 from . import joined
 from .gate import gated, is_plain_silu
 from .packed import Format, PackedLinear, Shape
-from .stacks import Experts, Stacks
+from .stacks import Experts, Stacks, span_of
 
 #: DeepSeek's names for an expert's gate, up and down projections.
 MATRICES = ("w1", "w3", "w2")
@@ -76,13 +76,12 @@ class WholeExperts(nn.Module):
     def _stacks(self, hidden: Tensor, weights: Tensor) -> Stacks | None:
         """None if the experts have to be called."""
         is_usual = suit_kernels(hidden, weights) and not needs_gradients(hidden, weights)
-        if not (is_usual and is_plain_silu(self.act_fn)) or torch.is_autocast_enabled(
-            hidden.device.type
-        ):
+        is_usual = is_usual and not torch.is_autocast_enabled(hidden.device.type)
+        if not (is_usual and is_plain_silu(self.act_fn)):
             return None
         if _STACKS.get(self, [None])[0] != self._stamp():
             experts = self.stackable()
-            stacks = Stacks.of(experts, self.num_experts) if experts else None
+            stacks = Stacks.of(experts) if experts else None
             _STACKS[self] = self._stamp(), stacks
         return _STACKS[self][1]
 
@@ -103,7 +102,7 @@ class WholeExperts(nn.Module):
             for each in layers
         )
         is_alike = is_plain and len({(each.format, each.codes.device) for each in layers}) == 1
-        return experts if is_alike else {}
+        return experts if is_alike and list(span_of(experts)) == list(experts) else {}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # They would keep the memory that the experts are leaving.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...ops.linear import linear, reference
 from ...ops.linear.native import LINEAR
 from ...ops.runtime.pytorch.entry_point import EntryPoint, entry_points
-from ...ops.runtime.torch_private import hooks
+from ...ops.runtime.torch_private import hooks, own_buffers
 from ..backends import refusal, runs_cpu_kernels
 from ..patching.derivatives import needs_gradients
 from ..patching.fallbacks import tell_now
@@ -117,6 +117,14 @@ class PackedLinear(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         PackedLinear.changes += 1
         super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An expert may hold views of a stack, all of which `pickle` would write for each."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        held = own_buffers(self)
+        views = {name: t for name, t in held.items() if t.untyped_storage().nbytes() > t.nbytes}
+        alone = held | {name: view.clone() for name, view in views.items()}
+        return {name: alone if value is held else value for name, value in state.items()}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         PackedLinear.changes += 1

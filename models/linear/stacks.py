@@ -30,20 +30,15 @@ class Stacks:
     #: The gate, up and down matrices, each [experts, ...] in bytes.
     codes: list[Tensor]
     scales: list[Tensor]
-    #: Each expert's place in them, or -1. None if all experts are here, in order.
-    places: Tensor | None
+    #: The experts' numbers. A table on the device could be freed while a captured graph needs it.
+    numbers: range
 
     @classmethod
-    def of(cls, experts: Experts, count: int) -> "Stacks":
-        """`count` is the number in the whole model."""
+    def of(cls, experts: Experts) -> "Stacks":
         kinds = list(zip(*experts.values(), strict=True))
         with torch.inference_mode(False):
             codes, scales = ([_joined(each, name) for each in kinds] for name in _BUFFERS)
-            places = torch.full((count + 1,), -1, device="cpu")
-            places[list(experts)] = torch.arange(len(experts), device="cpu")
-            is_whole = list(experts) == list(range(count))
-            moved = None if is_whole else places.to(codes[0].device, non_blocking=True)
-        return cls(kinds[0][0].format, codes, scales, moved)
+        return cls(kinds[0][0].format, codes, scales, span_of(experts))
 
     def weighted_sum(
         self, hidden: Tensor, choices: Tensor, shares: Tensor, limit: float
@@ -52,8 +47,10 @@ class Stacks:
         is_served = has_kernel(EXPERTS, hidden, self.format)
         if not is_served and choices.numel() > _MOST_COPIES:
             return None
-        if self.places is not None:
-            choices = self.places[choices.clamp(-1, len(self.places) - 1)]
+        if first := self.numbers.start:
+            choices = choices - first
+        if (step := self.numbers.step) > 1:
+            choices = (choices // step).where(choices % step == 0, -1)
         if not is_served:
             return self._on_copies(hidden, choices, shares, limit)
         codes = (each.view(self.format.codes) for each in self.codes)
@@ -70,6 +67,12 @@ class Stacks:
         gate, up = (project(kind, hidden[:, None, None]) for kind in (0, 1))
         outputs = project(2, silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))[:, :, 0]
         return (outputs * shares[..., None].float()).where((places == choices)[..., None], 0).sum(1)
+
+
+def span_of(experts: Experts) -> range:
+    """Their numbers, if those are evenly spaced, as a rank's share is."""
+    first, *others = experts
+    return range(first, max(experts) + 1, max(others[0] - first, 1) if others else 1)
 
 
 def rooms_for(experts: Experts, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:

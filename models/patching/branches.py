@@ -11,6 +11,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from ..bounds import tight
+
 
 @dataclass(frozen=True)
 class Branches:
@@ -26,7 +28,7 @@ class Branches:
     @classmethod
     def of(cls, text: int, trunk: int, sizes: Sequence[int], device: torch.device) -> "Branches":
         bounds = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)
-        return cls(text, trunk, tuple(sizes), bounds)
+        return cls(text, trunk, tuple(sizes), tight(bounds) if all(sizes) else bounds)
 
     def bool(self) -> Tensor:
         """Qwen4's decoder asks its mask which columns are tokens. All are."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..bounds import bounds_at
+from ..bounds import bounds_at, tight
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Layout:
 
     def bounds(self) -> Tensor:
         assert self.starts is not None
-        return bounds_at(self.starts).int()
+        return tight(bounds_at(self.starts).int())
 
     def later_starts(self) -> Tensor:
         """[B] True for a row in which a sequence starts after another."""

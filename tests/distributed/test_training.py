@@ -20,6 +20,7 @@ from tests.distributed.serving import assert_same, only_split, tokens
 from tests.distributed.test_packed import positions_of
 from tests.distributed.test_qwen3_5 import IMAGE_TOKEN, build
 from tests.distributed.world import mesh
+from tests.models.accelerator import GPU, installed_libraries, on
 from tests.models.qwen3_5.tiny import assert_same_gradients
 
 DENSE, MOE = "Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"
@@ -84,6 +85,19 @@ def steps(split, options):
 )
 def test_each_rank_has_one_processs_loss_and_gradients(world, cp, split, options):
     world(cp).run(steps, split, options)
+
+
+def steps_as_on_an_accelerator():
+    model = parallelize(trainable(), mesh(), split="zigzag", train=True)
+    with on(GPU), installed_libraries() as calls:
+        assert_same_steps(model, patch(trainable()), [packed(150, 3, 141), padded()])
+        calls.clear()
+        model(**packed(150, 141)).loss.backward()
+    assert set(calls) == {"fla", "causal-conv1d"}
+
+
+def test_an_accelerator_trains_on_the_libraries(world):
+    world(2).run(steps_as_on_an_accelerator)
 
 
 def own_loss():

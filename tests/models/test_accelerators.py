@@ -4,6 +4,7 @@ tests/ci/test_counts.py counts their work.
 """
 
 import copy
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -12,20 +13,16 @@ import transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from prefillkit import compat, forward_branches, ops
+from prefillkit import compat, forward_branches
 from prefillkit.models import libraries
 from prefillkit.models.linear import stacks
 from prefillkit.models.linear.experts import WholeExperts
 from prefillkit.models.linear.packed import FP4, FP8, Format, PackedLinear
 from prefillkit.ops.linear import reference
-from prefillkit.ops.runtime.library import selection
-from prefillkit.ops.runtime.library.cpu import CpuBackend
+from tests.models.accelerator import FORWARD, GPU, IN_TRITON, NPU, installed_libraries, on
 from tests.models.qwen3_5.tiny import assert_same_gradients, gradients, logits
 from tests.models.tiny import assert_close, ids, needs_deepseek, patched
 
-FORWARD = {"conv1d_qkv", "gated_delta_chunk", "gated_delta_update", "gated_norm"}
-IN_TRITON = {"index_topk", "hyper_collapse", "hyper_expand", "linear", "routed_experts"}
-GPU, NPU = FORWARD | IN_TRITON | {"sparse_attention"}, FORWARD
 COLUMNS = torch.arange(40)
 BATCHES = {
     "plain": {},
@@ -35,47 +32,10 @@ BATCHES = {
 }
 
 
-class Accelerator(CpuBackend):
-    """Some of the CPU's kernels."""
-
-    def __init__(self, kernels):
-        super().__init__()
-        self.kernels, self.ran = kernels, set()
-
-    def has(self, entry):
-        return entry.removeprefix("pk_").removeprefix("private_") in self.kernels
-
-    def run(self, entry, args, device):
-        self.ran.add(entry.removeprefix("pk_").removeprefix("private_"))
-        super().run(entry, args, device)
-
-
-def on(kernels):
-    return selection.route_cpu_tensors(Accelerator(kernels), as_device=True)
-
-
 @pytest.fixture
-def calls(monkeypatch):
-    """Installs both libraries, as the operators' references with their signatures."""
-    seen = []
-
-    def rule(q, k, v, g, beta, scale, initial_state, output_final_state, **options):
-        assert options.keys() == {"use_qk_l2norm_in_kernel", "cu_seqlens"}
-        seen.append("fla")
-        with selection.route_cpu_tensors(None):
-            given = q, k, v, g, beta, scale, initial_state, output_final_state
-            return ops.chunk_gated_delta_rule(*given, **options)
-
-    def convolve(x, weight, bias=None, seq_idx=None, *others, **options):
-        assert seq_idx is None or (seq_idx.dtype == torch.int32 and x.stride(1) == 1)
-        seen.append("causal-conv1d")
-        with selection.route_cpu_tensors(None):
-            return compat.causal_conv1d_fn(x, weight, bias, seq_idx, *others, **options)
-
-    monkeypatch.setattr(libraries, "delta_rule_on", lambda _: selection.routing[0] and rule)
-    monkeypatch.setattr(libraries, "convolution_on", lambda _: selection.routing[0] and convolve)
-    monkeypatch.setattr(libraries, "_imported", lambda _: SimpleNamespace(__version__="0.4.2"))
-    return seen
+def calls():
+    with installed_libraries() as seen:
+        yield seen
 
 
 def trained(model, **batch):
@@ -126,7 +86,7 @@ def test_compat_trains_on_the_libraries(calls):
     *tokens, state, rate = inputs = [torch.randn(each, requires_grad=True) for each in shapes]
     options = {"initial_state": state, "output_final_state": True, "state_v_first": True}
     options |= {"use_gate_in_kernel": True, "A_log": rate, "use_beta_sigmoid_in_kernel": True}
-    options |= {"use_qk_l2norm_in_kernel": True, "cu_seqlens": [0, 4, 9]}
+    options |= {"use_qk_l2norm_in_kernel": True, "cu_seqlens": [0, 4, 7]}
 
     def results():
         heads, final = compat.chunk_gated_delta_rule(*tokens, **options)
@@ -137,6 +97,25 @@ def test_compat_trains_on_the_libraries(calls):
     with on(GPU) as device:
         assert_close(results(), expected)
     assert calls == ["fla", "causal-conv1d"] and not device.ran
+
+
+@pytest.mark.parametrize(
+    ("triton", "major", "is_used"), [("3.6.0", 9, False), ("3.7.1", 9, True), ("3.6.0", 8, True)]
+)
+def test_a_miscompiled_backward_pass_is_not_used(triton, major, is_used, monkeypatch, recwarn):
+    library = SimpleNamespace(__version__=triton, chunk_gated_delta_rule=print)
+    monkeypatch.setattr(libraries, "_imported", lambda _: library)
+    monkeypatch.setattr(libraries, "find_spec", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    assert (libraries.trainable_rule_on(torch.device("cuda")) is print) == is_used
+    assert len(recwarn) == (not is_used)
+
+
+@pytest.mark.parametrize("numbers", [[0, 2], [0, 1]])
+def test_a_library_that_misnumbers_empty_sequences_is_found_out(numbers, monkeypatch):
+    library = SimpleNamespace(prepare_chunk_indices=lambda *_: torch.tensor([numbers, [0, 0]]).T)
+    monkeypatch.setattr(libraries, "_imported", lambda _: library)
+    assert libraries._takes_empty_sequences.__wrapped__() == (numbers == [0, 2])
 
 
 def test_a_library_that_is_broken_or_is_compat_itself_is_not_used(monkeypatch):
@@ -280,11 +259,13 @@ def test_packed_experts(format, numbers, kernels, tokens, tables):
     )
     experts = filled(WholeExperts(stacked, numbers, lambda _: format))
     routes = torch.randn(tokens, 64), torch.randint(5, (tokens, 2)), torch.rand(tokens, 2)
+    size = len(pickle.dumps(experts))
     expected, before = experts(*routes), copy.deepcopy(experts.state_dict())
     with on(kernels) as device, WithoutFp8() if kernels is NPU else torch.no_grad():
         assert_close(experts(*routes), expected)
     assert device.ran == kernels & {"routed_experts"}
     torch.testing.assert_close(experts.state_dict(), before, rtol=0, atol=0)
+    assert len(pickle.dumps(experts)) < 1.1 * size
 
 
 def test_stacked_experts_notice_new_weights_and_hooks():

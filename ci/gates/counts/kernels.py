@@ -30,8 +30,8 @@ LAUNCHES = {
     "hyper_collapse": 2,
     "hyper_expand": 1,
     "index_topk": 2,
-    "linear": 2,
-    "routed_experts": 5,
+    "linear": 1,
+    "routed_experts": 4,
     "sparse_attention": 2,
 }
 

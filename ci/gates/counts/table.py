@@ -134,11 +134,6 @@ REASONS = [
         times={"launches": 1.5},
     ),
     Reason(
-        ("v4/an FP? matrix/cuda",),
-        "For few tokens the kernel splits its sums, and a second launch adds them.",
-        more={"launches": 1},
-    ),
-    Reason(
         ("v4/an FP? matrix/npu", f"{PACKED}/decode/npu"),
         "An NPU has no kernel for packed weights, so each use unpacks them. Stock holds them in "
         "bf16, in two to four times the memory.",

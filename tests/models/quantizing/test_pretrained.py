@@ -134,6 +134,7 @@ def test_a_bad_float_weight_is_refused_while_reading(tmp_path, weight):
 
 def test_a_saved_file_loads_strictly_and_a_float_weight_does_not(saved):
     model, tensors = load(saved), load_file(saved / "model.safetensors")
+    tensors["lm_head.weight"] = model.lm_head.weight  # It is tied, and so not saved.
     model.load_state_dict(tensors)
     with pytest.raises(RuntimeError, match="Unexpected key"):
         model.load_state_dict(tensors | {f"{UP}.weight": torch.zeros(2, 2)})
