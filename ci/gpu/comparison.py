@@ -3,7 +3,7 @@
 The truth is the stock model in fp32. Ours may be a little further from it than the stock one is.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from importlib import metadata
@@ -82,6 +82,24 @@ def _entries_called(call: Call, target: Target) -> set[str]:
     return {each.args[0] for run in runs for each in run.call_args_list}
 
 
+def library_refusal(error: RuntimeError) -> str | None:
+    """flash-linear-attention does not train on Hopper with a Triton that miscompiles it."""
+    if "produces incorrect results" in str(error):
+        return f"flash-linear-attention refuses to run here: {error}"
+    return None
+
+
+def measured(calls: Mapping[str, Call], refusal: str | None) -> Row:
+    """After a refusal, ours has nothing to stand beside, and the step cannot count as passed."""
+    found = costs.measure(calls)
+    parts = [*(f"{name} {cost}" for name, cost in found.items()), *filter(None, [refusal])]
+    return {
+        **(skipped(refusal, is_essential=True) if refusal else {"status": "passed"}),
+        "detail": "; ".join(parts),
+        "costs": {name: asdict(cost) for name, cost in found.items()},
+    }
+
+
 @dataclass(frozen=True)
 class Models:
     truth: Any
@@ -93,25 +111,26 @@ class Models:
     def compare(self, use: Use, ids: Tensor, entries: Collection[str], target: Target) -> Row:
         """`entries` are the entry points that ours must call."""
         truths = use(self.truth, ids.to(self.truth.device))()
-        ids = ids.to(target.device)
+        ids, calls, refusal = ids.to(target.device), {}, None
         try:
-            allowed = _errors((stock := use(self.stock, ids))(), truths)
-        except RuntimeError as error:  # flash-linear-attention refuses some chips and Tritons.
-            return skipped(f"the stock model does not run here: {error}")
-        ratio = float((_errors((ours := use(self.ours, ids))(), truths) / allowed).max())
+            usual = (stock := use(self.stock, ids))()
+            calls["stock"] = stock
+        except RuntimeError as error:
+            if not (refusal := library_refusal(error)):
+                raise
+            usual = use(self.stock.cpu(), ids.cpu())()
+        calls = {"prefillkit": (ours := use(self.ours, ids)), **calls}
+        ratio = float((_errors(ours(), truths) / _errors(usual, truths)).max())
         # In a later call, since the first also has those that check the kernels.
         if unused := sorted({*entries} - _entries_called(ours, target)):
             return {"status": "failed", "detail": f"the model never called {', '.join(unused)}"}
         detail = f"its error is {ratio:.2f} times the stock model's"
         if not ratio <= _MOST_ERROR:
             return {"status": "failed", "detail": f"{detail}, expected at most {_MOST_ERROR}"}
-        found = costs.measure({"prefillkit": ours, "stock": stock})
-        detail += "".join(f"; {name} {cost}" for name, cost in found.items())
-        is_slower = found["prefillkit"].milliseconds > _MOST_TIME * found["stock"].milliseconds
-        fails = is_slower and self.must_keep_up
-        return {
-            "status": "failed" if fails else "passed",
-            "detail": detail + "; it is slower than stock" * is_slower,
-            "error_ratio": ratio,
-            "costs": {name: asdict(cost) for name, cost in found.items()},
-        }
+        row = measured(calls, refusal) | {"error_ratio": ratio}
+        row["detail"] = f"{detail}; {row['detail']}"
+        times = {name: cost["milliseconds"] for name, cost in row["costs"].items()}
+        if not refusal and times["prefillkit"] > _MOST_TIME * times["stock"]:
+            row["detail"] += "; it is slower than stock"
+            row["status"] = "failed" if self.must_keep_up else "passed"
+        return row

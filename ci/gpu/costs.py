@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from prefillkit.bench.timing import Call
@@ -41,7 +40,7 @@ def _milliseconds(call: Call) -> float:
 def _launches(call: Call) -> int | None:
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         _milliseconds(call)
-    return sum(event.device_type == DeviceType.CUDA for event in profiler.events() or ()) or None
+    return sum(event.device_type.name == "CUDA" for event in profiler.events() or ()) or None
 
 
 def _syncs(call: Call) -> int:

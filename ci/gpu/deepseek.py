@@ -83,13 +83,13 @@ def _packed(device: torch.device) -> Iterator[Any]:
     model, stored = _weights()
     config = model.config.to_dict() | {"dtype": "bfloat16", "expert_dtype": "fp4"}
     backend = dist.get_default_backend_for_device(device)
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            save(Path(folder), stored, config)
-            yield from_pretrained(folder, init_mesh(device_type=device.type))
-    finally:
-        dist.destroy_process_group()
+    with tempfile.TemporaryDirectory() as folder:
+        save(checkpoint := Path(folder, "checkpoint"), stored, config)
+        dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
+        try:
+            yield from_pretrained(checkpoint, init_mesh(device_type=device.type))
+        finally:
+            dist.destroy_process_group()
 
 
 def _compare(is_packed: bool, use: comparison.Use, target: Target) -> Row:

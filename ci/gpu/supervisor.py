@@ -66,7 +66,8 @@ class Step:
             return f"FAILED: {summary}"
         if not self._is_complete():
             return f"OUT OF TIME: {summary or 'no task started'}"
-        return f"passed: {summary}" if counts["passed"] else f"NOT RUN: {summary}"
+        has_run = counts["passed"] and not any(row.get("essential") for row in self.rows)
+        return f"passed: {summary}" if has_run else f"NOT RUN: {summary}"
 
     def _is_complete(self) -> bool:
         return bool(self.answered == self.plan["count"])

@@ -38,8 +38,9 @@ class Orders:
     spoilt_groups: Sequence[str] = ()
 
 
-def skipped(reason: str) -> Row:
-    return {"status": "skipped", "detail": reason}
+def skipped(reason: str, *, is_essential: bool = False) -> Row:
+    """Without an essential task, a step has not run, whatever else passed."""
+    return {"status": "skipped", "detail": reason} | ({"essential": True} if is_essential else {})
 
 
 def _tell(event: str, **facts: Any) -> None:

@@ -1,7 +1,6 @@
 """Tasks that train beside flash-linear-attention, which transformers uses where it is installed."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,7 +14,7 @@ from prefillkit.models.versions import NEWEST_TESTED
 from prefillkit.ops.gated_delta.workloads import DeltaRule
 
 from ..gates.targets import Target
-from . import costs
+from .comparison import library_refusal, measured
 from .model import Sizes, model_tasks
 from .peers import AGREEMENT
 from .tasks import LONG_SECONDS, Row, Task, skipped
@@ -36,24 +35,20 @@ def _delta_rule(target: Target) -> Row:
     weight = torch.randn_like(tokens[2])
     ours = partial(_both_ways, ops.chunk_gated_delta_rule, tokens, weight)
     theirs = partial(_both_ways, their_rule, tokens, weight)
-    calls, refusal = {"prefillkit": ours}, ""
+    calls, refusal = {"prefillkit": ours}, None
     with target.running():
         gradients = ours()
         try:
             pairs = zip(gradients, theirs(), strict=True)
         except RuntimeError as error:
-            refusal = f"; flash-linear-attention does not run here: {error}"
+            if not (refusal := library_refusal(error)):
+                raise
         else:
             calls["flash-linear-attention"] = theirs
             errors = [(a.float() - b).norm() / a.float().norm() for a, b in pairs]
             if not (worst := float(torch.stack(errors).max())) < AGREEMENT:
                 return {"status": "failed", "detail": f"the two gradients differ by {worst:.1%}"}
-        found = costs.measure(calls)
-    return {
-        "status": "skipped" if refusal else "passed",
-        "detail": "; ".join(f"{name} {cost}" for name, cost in found.items()) + refusal,
-        "costs": {name: asdict(cost) for name, cost in found.items()},
-    }
+        return measured(calls, refusal)
 
 
 def training_tasks(target: Target, sizes: Sizes) -> Iterator[Task]:

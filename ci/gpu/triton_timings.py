@@ -17,6 +17,7 @@ from .peers import AGREEMENT
 from .tasks import LONG_SECONDS, Row, Task
 from .timings import timed
 
+_LEAST_OVERLAP = 0.99
 SHAPES: dict[str, tuple[Any, ...]] = {
     "fp4-1": (DecodeLinear, "fp4", 1, 4096, 2048),
     "fp8-1": (DecodeLinear, "fp8", 1, 8192, 4096),
@@ -38,15 +39,22 @@ def _results(call: Callable[[], Any]) -> list[Tensor]:
     return [results] if isinstance(results, Tensor) else list(results)
 
 
+def agrees(actual: Tensor, plain: Tensor) -> bool:
+    if actual.is_floating_point():
+        return bool((actual.float() - plain).norm() <= AGREEMENT * plain.float().norm())
+    # Each query's chosen rows, which may differ among near ties.
+    query = torch.arange(len(plain), device=plain.device)[:, None] << 32
+    return bool(torch.isin(plain + query, actual + query).float().mean() >= _LEAST_OVERLAP)
+
+
 def _checked_time(name: str, device: torch.device) -> Row:
     kind, *sizes = SHAPES[name]
     torch.manual_seed(0)
     work: Workload = kind(*sizes, device)
     # The tile follows the shape, so a small case may not run what is timed here.
     ours = _results(work.run)
-    for actual, plain in zip(ours, _results(work.plain), strict=True):
-        if not (actual.float() - plain).norm() <= AGREEMENT * plain.float().norm():
-            return {"status": "failed", "detail": "its result differs from plain torch's"}
+    if not all(map(agrees, ours, _results(work.plain))):
+        return {"status": "failed", "detail": "its result differs from plain torch's"}
     replayed = graphs.capture_graph(partial(_results, work.run))()
     if not all(map(torch.equal, replayed, ours)):
         return {"status": "failed", "detail": "a graph's replay gives another result"}

@@ -138,6 +138,14 @@ def test_the_sanitizers_status_is_the_steps(machine, monkeypatch, status):
     assert (machine / "compute-sanitizer.log").read_text().startswith("--tool racecheck")
 
 
+@pytest.mark.parametrize("essential", [False, True])
+def test_a_step_without_an_essential_task_is_not_a_pass(machine, monkeypatch, essential):
+    skip = f'Task("b", "b", lambda: skipped("no", is_essential={essential}))'
+    worker = WORKER.replace("serve\n", "serve, skipped\n").replace("[task]", f"[task, {skip}]")
+    monkeypatch.setattr(hardware, "_WORKER", (sys.executable, "-c", worker))
+    assert hardware.main(["--step=training"]) == essential
+
+
 def test_a_missing_sanitizer_is_not_a_pass(machine, capsys):
     (machine / "compute-sanitizer").unlink()
     assert hardware.main(["--step=memcheck", "--step=graphs"]) == 1

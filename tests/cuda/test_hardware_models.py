@@ -18,6 +18,7 @@ from prefillkit.ops.runtime.library.selection import route_cpu_tensors
 from tests.cuda.support import target_of, with_wrong_exp
 
 SIZES = model.Sizes(40, 64, 2, ("linear_attention", "full_attention"))
+REFUSAL = "Triton >= 3.4.0 and < 3.7.1 on Hopper GPUs produces incorrect results"
 measure = costs.measure
 
 
@@ -124,7 +125,7 @@ class TestQwen:
 def test_the_delta_rule_trains_beside_the_library(gpu, monkeypatch, library, status):
     def rule(q, k, v, g, beta):
         if library == "refusing":
-            raise RuntimeError("upgrade Triton")
+            raise RuntimeError(REFUSAL)
         with route_cpu_tensors(None):
             return ops.chunk_gated_delta_rule(q, k, v, g * (1 + (library == "wrong")), beta)
 
@@ -135,7 +136,28 @@ def test_the_delta_rule_trains_beside_the_library(gpu, monkeypatch, library, sta
     first, *_, last = training.training_tasks(target_of(gpu), SIZES)
     row = last.run()
     assert first.name == "model/training" and row["status"] == status, row
-    assert ("upgrade Triton" in row["detail"]) == (library == "refusing")
+    assert (REFUSAL in row["detail"]) == ("essential" in row) == (library == "refusing")
+
+
+@pytest.mark.parametrize(("ours", "status"), [(1.01, "skipped"), (1.5, "failed")])
+def test_ours_is_still_judged_where_the_library_refuses_the_stock_model(gpu, ours, status):
+    errors = []
+
+    def use(model, _):
+        if model is models.stock and errors:
+            raise errors.pop()
+        return lambda: [torch.tensor([model.value])]
+
+    def fake(value):
+        return SimpleNamespace(value=value, device="cpu", cpu=lambda: models.stock)
+
+    models, given = comparison.Models(fake(1.0), fake(1.01), fake(ours)), (torch.ones(1), ())
+    errors.append(RuntimeError(REFUSAL))
+    row = models.compare(use, *given, target_of(gpu))
+    assert row["status"] == status and [*row.get("costs", ["prefillkit"])] == ["prefillkit"]
+    errors.append(torch.OutOfMemoryError("full"))
+    with pytest.raises(torch.OutOfMemoryError):
+        models.compare(use, *given, target_of(gpu))
 
 
 def test_a_missing_library_is_named(gpu, monkeypatch):

@@ -190,3 +190,12 @@ def test_a_triton_kernel_is_timed_only_if_it_is_right_and_replays(monkeypatch, f
         monkeypatch.setattr(Workload, "plain", lambda work: tree_map(torch.neg, work.run()))
     statuses = {task.run()["status"] for task in triton_timings.triton_timings(CPU)}
     assert statuses == {"failed" if fault else "passed"}
+
+
+def test_choices_agree_but_for_a_near_tie_and_random_ones_do_not():
+    first, second = torch.rand(2, 4, 2048).topk(512).indices.sort().values.int()
+    tied = first.clone()
+    tied[0, 0] = 2048
+    assert triton_timings.agrees(tied, first)
+    assert not triton_timings.agrees(second, first)
+    assert not triton_timings.agrees(first.flip(0), first)

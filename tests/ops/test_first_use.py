@@ -1,8 +1,10 @@
 """An accelerator's kernel is compared with the reference before it is used. The CPU's stand in."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -160,3 +162,21 @@ def test_doctor_runs_every_operator_and_names_a_wrong_one(capsys, monkeypatch):
     }
     assert "PROBLEM: sparse_attention: it does not match the reference" in printed
     assert "PREFILLKIT_REPLAY=1" in printed
+
+
+def test_doctor_goes_through_every_gpu_and_says_what_each_lacks(capsys, monkeypatch):
+    gpu = SimpleNamespace(name="T4", major=7, minor=5, multi_processor_count=40)
+    gpu.shared_memory_per_block_optin = 64 << 10
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr("torch.utils.collect_env.get_nvidia_driver_version", lambda _: "580.1")
+    monkeypatch.setattr("prefillkit.ops.runtime.library.plugins.installed_plugins", list)
+    monkeypatch.setattr("prefillkit.doctor._cpu", list)
+    assert not doctor()
+    printed = capsys.readouterr().out
+    for device in ("cuda:0", "cuda:1"):
+        assert re.search(f"{device} +T4, sm_75.* driver 580.1", printed)
+        assert re.search(rf"{device} +PROBLEM: .*sparse_attention: .*prefillkit\[cu13\]", printed)
+        assert re.search(f"{device} +PROBLEM: .*index_topk.*need sm_80", printed)
