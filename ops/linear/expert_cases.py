@@ -6,8 +6,9 @@ from itertools import product
 
 import torch
 
-from ..runtime.gating.case import BF16, DTYPE_NAMES, Case, Trial, require_same
-from . import gated_linear, keeping_experts, linear, listed_experts, routed_experts
+from ..runtime.gating.case import BF16, DTYPE_NAMES, FP32, Case, Trial, require_same
+from ..runtime.gating.summed import error
+from . import gated_linear, keeping_experts, linear, listed_experts, reference, routed_experts
 from .cases import ROUTES
 from .native import EXPERTS
 from .samples import moved, random_weight
@@ -68,6 +69,30 @@ class Experts:
                 require_same("total", total, expected)
                 require_same("kept", kept[: sum(map(len, inputs))], torch.cat(inputs))
             return 0
+
+        return trial
+
+
+@dataclass(frozen=True)
+class Grouped(Experts):
+    """Against the reference. On a GPU the layers share the experts' kernel, but not their tile."""
+
+    def build(self) -> Trial:
+        x, shares = torch.randn(self.tokens, self.hidden), torch.rand(self.tokens, self.chosen)
+        # A slice, as of a router's scores, with some numbers that are no expert's.
+        choices = (torch.rand(self.tokens, self.chosen + 1) ** 2 * (self.experts + 2) - 1).floor()
+        choices[0, 1] = 0
+        x, choices = x.to(self.dtype), choices.int()
+        shapes = (self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)
+        stacks = (random_weight(self.format, self.experts, *shape) for shape in shapes)
+        weights, scales = zip(*stacks, strict=True)
+        exact = reference.routed_experts(x.double(), choices[:, 1:], shares, *weights, *scales)
+        # Gate, up, their product and each result are rounded to x's dtype on the way.
+        slack = 8 * max(torch.finfo(self.dtype).eps, 2**-18) * exact.square().mean(1, True).sqrt()
+
+        def trial(device: torch.device) -> float:
+            rows, chosen, *others = moved(device, x, choices, shares, *weights, *scales)
+            return error("out", routed_experts(rows, chosen[:, 1:], *others), exact, slack, FP32)
 
         return trial
 

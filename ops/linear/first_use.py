@@ -1,18 +1,20 @@
 """What the packed matmuls must get right on a device before they are used there."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import product
 
 from ..runtime.gating.case import DTYPE_NAMES, Case
 from .cases import Linear
-from .expert_cases import Experts
+from .expert_cases import Grouped
 
 
 def cases() -> Iterator[Case]:
-    """A decode step's tile, a prefill's, and the experts with and without sorting."""
-    for dtype in DTYPE_NAMES:
-        for format in ("fp8", "fp4"):
-            yield Linear(format, dtype, 1, 4096, 32).named("first-use/decode")
-            yield Linear(format, dtype, 1280, 256, 1024).named("first-use/prefill")
-        for tokens in (1, 70):
-            experts = Experts("fp4", dtype, tokens, 256, 128, experts=3, chosen=2)
-            yield experts.named(f"first-use/{tokens}-tokens")
+    """A decode step's tile, and a prefill's."""
+    for dtype, format in product(DTYPE_NAMES, ("fp8", "fp4")):
+        decode = Linear(format, dtype, 1, 4096, 32)
+        yield decode.named("first-use/decode")
+        yield decode.named("first-use/gated", partial(decode.gated, 1.3))
+        yield Linear(format, dtype, 1280, 256, 1024).named("first-use/prefill")
+        yield Grouped(format, dtype, 1, 4096, 128, 2, 2).named("first-use/decode")
+        yield Grouped(format, dtype, 450, 256, 128, 40, 6).named("first-use/prefill")

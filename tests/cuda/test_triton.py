@@ -17,13 +17,17 @@ from prefillkit.ops.index_topk.cases import Topk
 from prefillkit.ops.index_topk.triton import launches as topk_launches
 from prefillkit.ops.linear import linear, listed_experts
 from prefillkit.ops.linear.cases import Linear
+from prefillkit.ops.linear.native import EXPERTS
 from prefillkit.ops.linear.samples import random_weight
 from prefillkit.ops.runtime.gating.case import BF16
 from prefillkit.ops.runtime.library.selection import route_cpu_tensors
+from prefillkit.ops.runtime.pytorch.entry_point import entry_points
+from prefillkit.ops.runtime.pytorch.first_use import cases_for
 from prefillkit.ops.runtime.triton.compiler import compiled
 from tests.cuda.support import assert_passes, outcome, target_of
 
 CASES = [c for c in all_cases() if c.is_for("triton") and not c.large] + triton_cases()
+CASES += [c for entry in entry_points().values() for c in cases_for(entry, "triton", BF16)]
 #: Each kernel, and each format on both mma and wgmma. Most cases take a compilation.
 EVERY_CHANGE = {
     "linear/fp4-on-bf16/triton/sliced",
@@ -120,6 +124,12 @@ def planted(pattern, replacement):
 def test_a_wrong_kernel_fails(build, pattern, replacement, message):
     result = outcome(SLICED, EmulatedTriton(build, H100, edit=planted(pattern, replacement)))
     assert result.status == "failed" and re.search(message, result.detail)
+
+
+def test_the_experts_first_use_finds_a_fault_that_the_layers_share(build):
+    case = next(c for c in cases_for(EXPERTS, "triton", BF16) if c.call["format"] == "fp4")
+    gpu = EmulatedTriton(build, H100, edit=lambda ptx: ptx.replace("0x81c081c0", "0x81c001c0"))
+    assert "times the tolerance" in judge(case, case.prepare(), target_of(gpu)).detail
 
 
 def test_overwriting_what_wgmma_still_reads_fails(build):

@@ -9,6 +9,7 @@ import torch
 from ci.build.cuda import CudaBuild
 from prefillkit.ops.runtime.triton import plan
 from prefillkit.ops.runtime.triton.backend import Step, TritonBackend
+from prefillkit.ops.runtime.triton.compiler import CONSTANT
 
 from . import Chip, EmulatedGpu, Mode
 
@@ -67,7 +68,7 @@ class EmulatedTriton(AbsentGpu):
         bounds = self.gpu.begin_call(args, workspace)
         for launch, kernel, values in steps:
             typed = zip(kernel.src.signature.values(), values, strict=True)
-            given = [_SCALARS.get(t, ctypes.c_void_p)(v) for t, v in typed if t != "constexpr"]
+            given = [_SCALARS.get(t, ctypes.c_void_p)(v) for t, v in typed if t != CONSTANT]
             given += [ctypes.c_void_p() for _ in range(_HIDDEN_POINTERS)]
             threads, shared = 32 * kernel.metadata.num_warps, kernel.metadata.shared
             self.gpu.load(self._edit(kernel.asm["ptx"]))

@@ -1,43 +1,15 @@
 """Accuracy cases for the tiles and paths that only the Triton kernels have."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-
-import torch
 
 from prefillkit.ops.hyper_connection.cases import Hyper
 from prefillkit.ops.index_topk.cases import Topk
-from prefillkit.ops.linear import reference, routed_experts
 from prefillkit.ops.linear.cases import Linear
-from prefillkit.ops.linear.expert_cases import Experts
-from prefillkit.ops.linear.samples import moved, random_weight
-from prefillkit.ops.runtime.gating.case import BF16, FP32, Trial
-from prefillkit.ops.runtime.gating.summed import error
+from prefillkit.ops.linear.expert_cases import Grouped
+from prefillkit.ops.runtime.gating.case import BF16, FP32
 
 from ..cases import Case
-
-
-@dataclass(frozen=True)
-class Grouped(Experts):
-    """Against the reference, since a layer alone would take another tile and round otherwise."""
-
-    def build(self) -> Trial:
-        x, shares = torch.randn(self.tokens, self.hidden), torch.rand(self.tokens, self.chosen)
-        # A slice, as of a router's scores, with some numbers that are no expert's.
-        choices = (torch.rand(self.tokens, self.chosen + 1) ** 2 * (self.experts + 2) - 1).floor()
-        x, choices = x.to(self.dtype), choices.int()
-        shapes = (self.width, self.hidden), (self.width, self.hidden), (self.hidden, self.width)
-        stacks = (random_weight(self.format, self.experts, *shape) for shape in shapes)
-        weights, scales = zip(*stacks, strict=True)
-        exact = reference.routed_experts(x.double(), choices[:, 1:], shares, *weights, *scales)
-        # Gate, up, their product and each result are rounded to x's dtype on the way.
-        slack = 8 * max(torch.finfo(self.dtype).eps, 2**-20) * exact.square().mean(1, True).sqrt()
-
-        def trial(device: torch.device) -> float:
-            rows, chosen, *others = moved(device, x, choices, shares, *weights, *scales)
-            return error("out", routed_experts(rows, chosen[:, 1:], *others), exact, slack, FP32)
-
-        return trial
 
 
 def _products(format: str) -> list[Case]:
@@ -45,7 +17,7 @@ def _products(format: str) -> list[Case]:
     wide = Linear(format, BF16, 900, 288, 1201)
     sliced = Linear(format, BF16, 11, 4640, 48)
     gated = replace(wide, outputs=600)
-    experts = Grouped(format, BF16, 500, 288, 288, 24, 6)
+    experts = Grouped(format, BF16, 500, 288, 288, 26, 6)
     layers = {
         "128-tokens": wide,
         "128-tokens-fp32-scales": replace(wide, scales=FP32),
@@ -62,7 +34,7 @@ def _products(format: str) -> list[Case]:
         sliced.named("triton/unaligned-gated", partial(replace(sliced, layout="gaps").gated, 9.0)),
         experts.named("triton/128-tokens"),
         replace(experts, tokens=100).named("triton/32-tokens"),
-        replace(experts, tokens=1, hidden=1056, width=32).named("triton/one-token"),
+        replace(experts, tokens=2, hidden=1056, width=32).named("triton/unsorted"),
     ]
 
 

@@ -5,7 +5,7 @@ so they are decoded in registers on their way to the tensor cores, and few token
 SLICES > 1, each warp takes a slice of every step along K, so that thin blocks can fill the chip.
 
 Experts take four launches: `sort_pairs`, the gated product, the down product and `combine`. A pair
-is a token and one of its choices, numbered in the order of `choices`.
+is a token and one of its choices, numbered in the order of `choices`. Few pairs are not sorted.
 """
 
 import triton
@@ -101,6 +101,19 @@ def _gap(first: tl.tensor, second: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _choices_at(
+    choices: tl.tensor,
+    stride0: tl.tensor,
+    stride1: tl.tensor,
+    pair: tl.tensor,
+    pairs: tl.tensor,
+    chosen: tl.tensor,
+) -> tl.tensor:
+    token, place = (pair // chosen).to(tl.int64), (pair % chosen).to(tl.int64)
+    return tl.load(choices + token * stride0 + place * stride1, pair < pairs, -1)
+
+
+@triton.jit
 def multiply(
     x: tl.tensor,
     x_stride0: tl.tensor,
@@ -128,7 +141,9 @@ def multiply(
     scale_columns: tl.tensor,
     outputs: tl.tensor,
     choices: tl.tensor,
+    choices_stride0: tl.tensor,
     choices_stride1: tl.tensor,
+    chosen: tl.tensor,
     experts: tl.tensor,
     tiles: tl.tensor,
     order: tl.tensor,
@@ -142,7 +157,7 @@ def multiply(
     BY_TWO: tl.constexpr,
     GAP_UNIT: tl.constexpr,
 ) -> None:
-    """Weights are stacks. The expert is from `tiles`, or one token's `choices`, or else the first.
+    """Weights are stacks. The expert is from `tiles`, or one pair's choice, or else the first.
 
     Row r of `out` is from row r // pairs_a_row of x. With `up`, it is silu(weight x) * up x,
     and the weights and scales start on multiples of GAP_UNIT bytes.
@@ -158,7 +173,7 @@ def multiply(
         is_token = places < count
         rows = tl.load(order + tl.load(tiles + 3 * tile + 1) + places, is_token, 0)
     elif choices is not None:
-        expert = tl.load(choices + tile.to(tl.int64) * choices_stride1)
+        expert = _choices_at(choices, choices_stride0, choices_stride1, tile, tile + 1, chosen)
         if (expert < 0) | (expert >= experts):
             return
         rows, is_token = tile + places, places == 0
@@ -194,19 +209,6 @@ def multiply(
     written = first + tl.arange(0, WIDTH)[:, None]
     out += rows.to(tl.int64)[None, :] * out_stride0 + written
     tl.store(out, total, is_token[None, :] & (written < outputs))
-
-
-@triton.jit
-def _choices_at(
-    choices: tl.tensor,
-    stride0: tl.tensor,
-    stride1: tl.tensor,
-    pair: tl.tensor,
-    pairs: tl.tensor,
-    CHOSEN: tl.constexpr,
-) -> tl.tensor:
-    token, place = (pair // CHOSEN).to(tl.int64), (pair % CHOSEN).to(tl.int64)
-    return tl.load(choices + token * stride0 + place * stride1, pair < pairs, -1)
 
 
 @triton.jit

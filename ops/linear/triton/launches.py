@@ -72,9 +72,10 @@ def linear(plan: Plan, args: Any) -> None:
 def _route(plan: Plan, choices: View, experts: int, height: int) -> tuple[int, _Arguments]:
     """The number of tiles of pairs, and the arguments from which `multiply` finds each."""
     tokens, chosen = choices.shape[:2]
-    if tokens == 1:
-        return chosen, {"choices": choices, "experts": Count(experts)}
     pairs = tokens * chosen
+    # So few seldom share an expert, and would leave most sorted tiles empty.
+    if tokens == 1 or 2 * pairs <= experts:
+        return pairs, {"choices": choices, "chosen": chosen, "experts": Count(experts)}
     count = pairs // height + experts
     order, tiles = plan.scratch(torch.int32, pairs), plan.scratch(torch.int32, count, 3)
     plan.launch(

@@ -42,10 +42,12 @@ class Tile:
     slices: int = 1
 
 
-def _wide_tiles(product: Product, step: int, folds: bool) -> list[Tile]:
+def _wide_tiles(product: Product, chip: Chip, step: int, folds: bool) -> list[Tile]:
     if product.x != torch.bfloat16:
         return [Tile(64, 32, 32, 4, 2, folds)]
-    largest = Tile(128, 128, 64, 8, 4, folds) if folds else Tile(128, 128, step, 8, 3, folds)
+    # Where both operands pass through registers, two sets of sums for 128 rows would spill.
+    rows = 128 if 90 <= chip.architecture < 120 else 64
+    largest = Tile(128, 128, 64, 8, 4, folds) if folds else Tile(rows, 128, step, 8, 3, folds)
     return [largest, Tile(64, 64, step, 4, 3, folds), Tile(64, 32, step, 4, 4, folds)]
 
 
@@ -54,7 +56,7 @@ def tile_for(product: Product, chip: Chip) -> Tile:
     is_bf16 = product.x == torch.bfloat16
     folds = product.is_fp4 and is_bf16 and product.scales == torch.uint8
     step = 128 if folds else product.scaled
-    for tile in _wide_tiles(product, step, folds):
+    for tile in _wide_tiles(product, chip, step, folds):
         blocks = blocks_in(product.rows, tile.rows) * blocks_in(product.tokens, tile.tokens)
         if 2 * product.tokens > tile.tokens and 2 * blocks * product.groups > chip.multiprocessors:
             return tile

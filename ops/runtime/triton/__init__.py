@@ -1,1 +1,1 @@
-"""What the Triton kernels share. Only compiler.py, exact.py and the kernels import triton."""
+"""What the Triton kernels share. compiler.py and exact.py import triton, and the rest do not."""
