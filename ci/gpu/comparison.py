@@ -127,7 +127,7 @@ class Models:
         detail = f"its error is {ratio:.2f} times the stock model's"
         if not ratio <= _MOST_ERROR:
             return {"status": "failed", "detail": f"{detail}, expected at most {_MOST_ERROR}"}
-        row = measured(calls, refusal) | {"error_ratio": ratio}
+        row: Row = {**measured(calls, refusal), "error_ratio": ratio}
         row["detail"] = f"{detail}; {row['detail']}"
         times = {name: cost["milliseconds"] for name, cost in row["costs"].items()}
         if not refusal and times["prefillkit"] > _MOST_TIME * times["stock"]:
