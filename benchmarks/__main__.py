@@ -20,7 +20,8 @@ def _git(*arguments: str) -> str:
 
 def _commit() -> str:
     """It is marked if the code that runs is not that commit's."""
-    changes = _git("status", "--porcelain", "--", ".", ":!docs", ":!*.md", f":!{figures.FILE}")
+    written = (f":(exclude){path}" for path in ("docs", "*.md", figures.FILE))
+    changes = _git("status", "--porcelain", "--", ".", *written)
     return _git("rev-parse", "--short=7", "HEAD") + "+changes" * bool(changes)
 
 

@@ -51,6 +51,7 @@ def _measured(records: Records, groups: Sequence[str]) -> str:
     by_run: dict[str, list[str]] = {}
     for group in groups:
         run = "{chip}, {date}, {commit}".format(**records[group])
+        run += ", 1 round" * (records[group]["rounds"] == 1)
         by_run.setdefault(run, []).append(f"`{group}`")
     lines = (f"{', '.join(names)}: {run}." for run, names in by_run.items())
     return f"{_table(list(_rows(records, groups).values()))}\n\n{' '.join(lines)}"

@@ -29,6 +29,7 @@ def record(group: str, rounds: int, commit: str) -> dict[str, Any]:
     installed = {each.name: each.version for each in metadata.distributions()}
     facts = {
         "command": f"python -m benchmarks measure {group} --rounds {rounds}",
+        "rounds": rounds,
         "chip": _chip(),
         "date": date.today().isoformat(),
         "commit": commit,
