@@ -47,7 +47,7 @@ def bench(tmp_path, capsys):
 def refusal(capsys):
     def run(*options):
         assert cli.main(["bench", *map(str, options)]) == 2
-        return capsys.readouterr().err.splitlines()[-1]
+        return capsys.readouterr().err.rpartition("prefillkit: error:")[2]
 
     return run
 
@@ -118,7 +118,7 @@ def test_a_family_that_patch_refuses_runs_in_int8_on_its_own_weights(tmp_path, b
 def test_a_quantized_checkpoint_gets_random_floats(tmp_path, bench):
     save(tmp_path, LLAMA)
     _, printed = bench(write(tmp_path, LLAMA | {"quantization_config": {"quant_method": "awq"}}))
-    assert "RANDOM, because the checkpoint is quantized" in printed
+    assert "RANDOM, because the checkpoint is quantised" in printed
 
 
 def test_missing_weights_are_not_made_up(tmp_path, refusal):

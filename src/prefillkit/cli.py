@@ -45,7 +45,12 @@ def _add_model_options(timing: Parser) -> None:
     )
     add("--dtype", choices=("bfloat16", "float16", "float32"), help="the config's by default")
     add("--device", help="cpu by default, or one such as cuda:0 or npu")
-    add("--text", type=Path, metavar="FILE", help="the prompt, in UTF-8; Python's help by default")
+    add(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="the prompt, in UTF-8; some English prose by default",
+    )
     add("--rounds", type=count_up_to(_MOST_ROUNDS), metavar="N", help="3 by default")
 
 
@@ -82,7 +87,9 @@ def _parser() -> Parser:
         help="the CP x TP ranks that will serve --model; 1 by default",
     )
     timing = commands.add_parser("bench", help="time the CPU operators, or your own model")
-    timing.add_argument("--all", action="store_true", help="time every shape, not one an operator")
+    timing.add_argument(
+        "--all", action="store_true", help="time every shape, not just one for each operator"
+    )
     timing.add_argument(
         "--threads",
         type=count_up_to(_MOST_THREADS),

@@ -21,7 +21,7 @@ from .timing import warm_heap
 
 _FORMAT, _VERSION = "prefillkit-bench", 1
 _ROUNDS = 21
-MACHINE = "{cpu}, {isa}, {threads} threads"
+MACHINE = "{cpu}, {isa}, threads: {threads}"
 
 
 def cpu_model() -> str:
@@ -38,7 +38,7 @@ def check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
     if plot_path:
         check_output(plot_path, PLOT_SUFFIXES)
         if not find_spec("matplotlib"):
-            raise ValueError('--plot needs matplotlib. Run: pip install "prefillkit[plot]"')
+            raise ValueError("--plot needs matplotlib. Run: pip install matplotlib")
 
 
 def describe_machine() -> dict[str, object]:

@@ -15,6 +15,10 @@ from .race import COMPARED_TOKENS, Result, contenders, race
 from .source import Source, blaming
 
 _FORMAT, _TOKENS = "prefillkit-model-bench", 2048
+_CAPTION = (
+    f"The last three columns compare the logits of up to {COMPARED_TOKENS} tokens with stock's: "
+    "their relative L2 error, the KL divergence, and how often the top token is the same."
+)
 
 
 def _device(name: str) -> torch.device:
@@ -40,16 +44,16 @@ def _lengths(source: Source, tokens: Sequence[int]) -> list[int]:
 
 def _table(results: Sequence[Result]) -> Table:
     table = Table(
-        *("tokens", "", "ms", "tokens/s", "speed-up", "differ by", "KL", "same top"),
+        *("tokens", "model", "ms", "tokens/s", "speed-up", "error", "KL", "same top"),
         box=None,
-        caption=f"The last three compare logits with stock's, on up to {COMPARED_TOKENS} tokens.",
+        caption=_CAPTION,
     )
     for column in table.columns:
         column.justify = "right"
     for r in results:
         cells = [f"{r.seconds * 1e3:,.1f}", f"{r.tokens / r.seconds:,.0f}", f"{r.speedup:.2f}x"]
         if a := r.agreement:
-            cells += [f"{a.logit_error:.2%}", f"{a.kl:.4f}", f"{a.same_top_token:.0%}"]
+            cells += [f"{a.logit_error:.2%}", f"{a.kl:.2g}", f"{a.same_top_token:.0%}"]
         table.add_row(f"{r.tokens:,}", r.engine, *cells)
     return table
 
@@ -84,7 +88,8 @@ def bench_model(
     if source.why_random:
         console.print(
             f"The weights are RANDOM, because {source.why_random}. So the agreement "
-            "does not tell a trained model's accuracy."
+            "does not tell a trained model's accuracy: random logits nearly tie, and "
+            "rounding alone changes the top token."
         )
     elif not source.reads_text():
         console.print("The prompt is random tokens, because there is no tokenizer.")
@@ -95,6 +100,7 @@ def bench_model(
     for note in notes:
         console.print(note)
 
+    console.print("If transformers warns that it falls back, that is about the stock model.")
     results: list[Result] = []
     try:
         for length in lengths:

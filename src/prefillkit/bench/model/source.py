@@ -48,7 +48,10 @@ class Source:
         self._files = None if Path(name).is_file() else Files(name)
         if not self._files and Path(name).suffix.lower() != ".json":
             raise ValueError(f"{name} is a file, expected a model's folder or its config.json")
-        path = self._files.require(utils.CONFIG_NAME) if self._files else Path(name)
+        try:
+            path = self._files.require(utils.CONFIG_NAME) if self._files else Path(name)
+        except OSError as error:
+            raise OSError(f"{error}\nCheck the name, or give a model's folder.") from error
         settings = read_json(path)
         if (kind := str(settings.get("model_type"))) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             raise ValueError(
@@ -89,7 +92,7 @@ class Source:
             each.get("quantization_config")
             for each in (settings, settings.get("text_config") or {})
         ):
-            return "the checkpoint is quantized, and the baseline is in floats"
+            return "the checkpoint is quantised, and the baseline is in floats"
         return None
 
     def empty(self, layers: int | None = None) -> Any:
