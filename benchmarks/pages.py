@@ -19,11 +19,11 @@ _BLOCK = re.compile(r"(?ms)^(<!-- figures: ([^\n]+) -->\n).*?^(<!-- /figures -->
 _PLOTTED = {"prefill-0.8B": "0.8B, 2,048 tokens", "prefill-27B": "27B, 2,048 tokens"}
 #: Its table: the work and its baseline, then the group, the row and the column of its figure.
 _HEADLINES = [
-    ("`patch`, 16,384 tokens", "vLLM", "engines", "`patch`", "16,384 tokens"),
-    ("The same, with int8", "vLLM in bf16", "engines", "`patch` and int8", "16,384 tokens"),
+    ("`patch`, prefilling 16,384 tokens", "vLLM", "engines", "`patch`", "16,384 tokens"),
+    ("The same, with int8", "vLLM", "engines", "`patch` and int8", "16,384 tokens"),
     ("vLLM with prefillkit, 16,384 tokens", "vLLM", "serving", "With prefillkit", "16,384 tokens"),
-    ("A LoRA step", "Stock", "training", "LoRA, 2,048 tokens", "`patch`"),
-    ("DeepSeek-V4 prefill", "Stock", "deepseek-v4", "Flash, 2,048 tokens", "`patch`"),
+    ("A LoRA step", "transformers", "training", "LoRA, 2,048 tokens", "`patch`"),
+    ("DeepSeek-V4 prefill", "transformers", "deepseek-v4", "Flash, 2,048 tokens", "`patch`"),
     ("Prefill on two ranks", "Two threads", "ranks", "The same", "Speed-up"),
 ]
 

@@ -74,11 +74,11 @@ def prefixes(rounds: int) -> Iterator[Row]:
         edited[0, -295 - next(edits) :].random_(VOCABULARY)
         forward(model, edited[:, -1:], **{CACHE_KEYWORD: store.prefill(edited)})
 
+    timings = warm_turns({"ours": edit, "No cache": partial(forward, model, document)}, rounds)
+    yield beside("Editing the last 300 tokens of 16,384", "No cache", timings)
     with torch.no_grad():
         timings = warm_turns({"ours": as_branches, "8 rows": as_rows}, rounds)
     yield beside("8 branches of 32 tokens on 1,024", "8 rows", timings)
-    timings = warm_turns({"ours": edit, "No cache": partial(forward, model, document)}, rounds)
-    yield beside("Editing the last 300 tokens of 16,384", "No cache", timings)
     model.train()
     calls = {"ours": partial(learn, as_branches), "8 rows": partial(learn, as_rows)}
     yield beside("Training on those branches", "8 rows", warm_turns(calls, rounds))
