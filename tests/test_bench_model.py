@@ -143,6 +143,16 @@ def test_stock_deepseek_v4_runs_in_chunks_and_uses_every_expert(tmp_path, bench,
     assert router.tid2eid.unique().tolist() == [0, 1, 2, 3]
 
 
+def test_an_accelerator_gives_stock_the_fastest_chunk_that_fits(monkeypatch):
+    def seconds(call, *_):
+        if call.args[2] > 2048:
+            raise torch.OutOfMemoryError
+        return {512: 3, 1024: 1, 2048: 2}[call.args[2]]
+
+    monkeypatch.setattr(race, "seconds_per_call", seconds)
+    assert [race.fastest_chunk(None, torch.empty(1, n)) for n in (100, 9000)] == [512, 1024]
+
+
 def test_large_random_weights_are_filled_and_stay_tied(tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "_DRAWN", 101)
     model = source.Source(str(write(tmp_path, LLAMA | {"tie_word_embeddings": True}))).load()

@@ -83,7 +83,9 @@ def bench_model(
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     dtype = str(source.dtype).removeprefix("torch.")
     title = f"{source.class_name}, {source.layers} of {source.all_layers} layers, {dtype}"
-    where = MACHINE.format(**describe_machine()) if device == "cpu" else device
+    where = MACHINE.format(**describe_machine())
+    if place.type != "cpu":
+        device = where = f"{place} ({torch.get_device_module(place).get_device_name(place)})"
     console.print(f"{model}: {title}", where, sep="\n")
     if source.why_random:
         console.print(
@@ -111,6 +113,8 @@ def bench_model(
         # The shorter prompts' results outlast a longer one's failure.
         if results:
             console.print(_table(results))
+        for r in (result for result in results if (result.chunk or result.tokens) < result.tokens):
+            console.print(f"Stock took {r.tokens:,} tokens in chunks of {r.chunk:,}, to suit it.")
         if results and json_path:
             content: dict[str, object] = {
                 "transformers": transformers.__version__,

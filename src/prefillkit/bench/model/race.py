@@ -1,6 +1,7 @@
 """One prompt through a model as it is, patched and in int8, in turns."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,14 +15,14 @@ from prefillkit.models import deepseek_v4
 from prefillkit.models.caches import CACHE_KEYWORD
 from prefillkit.models.patching.classes import class_name
 
-from ..timing import take_turns
+from ..timing import seconds_per_call, take_turns
 from .source import blaming
 from .weights import share_weights
 
 STOCK = "stock"
 #: Agreement is over the prompt's last tokens, since logits for them all would fill the memory.
 COMPARED_TOKENS = 128
-#: Stock DeepSeek-V4 scores every pair of a call's tokens. It is fastest with about this many.
+#: Stock DeepSeek-V4 scores every pair of a call's tokens. A CPU is fastest with about this many.
 DEEPSEEK_CHUNK = 512
 
 
@@ -41,6 +42,8 @@ class Result:
     seconds: float
     speedup: float
     agreement: Agreement | None
+    #: The tokens in each call, if the prompt was cut for it.
+    chunk: int | None
 
 
 def agreement(logits: Tensor, reference: Tensor) -> Agreement:
@@ -68,8 +71,6 @@ def contenders(stock: Any) -> tuple[dict[str, Any], list[str]]:
         notes.append(f"Not in int8: {error}.")
     if len(models) == 1:
         raise ValueError(" ".join(["there is nothing to compare.", *notes]))
-    if stock_chunk(stock):
-        notes.append(f"Stock takes the prompt in chunks of {DEEPSEEK_CHUNK}, which suits it best.")
     if stock.dtype != torch.float32 and any(
         class_name(m).endswith("Experts") for m in stock.modules()
     ):
@@ -78,10 +79,6 @@ def contenders(stock: Any) -> tuple[dict[str, Any], list[str]]:
             "their logits then differ widely. --dtype float32 shows the kernels' own error."
         )
     return models, notes
-
-
-def stock_chunk(model: Any) -> int | None:
-    return DEEPSEEK_CHUNK if deepseek_v4.is_decoder(model.base_model) else None
 
 
 @torch.no_grad()
@@ -95,10 +92,26 @@ def prefill(model: Any, ids: Tensor, chunk: int | None = None, kept: int = 1) ->
     return logits[0]
 
 
+def fastest_chunk(model: Any, ids: Tensor) -> int:
+    """It grows until it holds the prompt, or until the device's memory runs out."""
+    seconds: dict[int, float] = {}
+    chunk = DEEPSEEK_CHUNK
+    with suppress(torch.OutOfMemoryError):
+        while max(seconds, default=0) < ids.shape[1]:
+            call = partial(prefill, model, ids, chunk)
+            seconds[chunk] = min(seconds_per_call(call, 1, ids.device) for _ in range(2))
+            chunk *= 2
+    return min(seconds, key=seconds.__getitem__, default=DEEPSEEK_CHUNK)
+
+
 def race(models: Mapping[str, Any], ids: Tensor, rounds: int) -> Iterator[Result]:
     tokens, calls, logits = ids.shape[1], {}, {}
+    chunks: dict[str, int] = {}
+    if deepseek_v4.is_decoder(models[STOCK].base_model):
+        with blaming(f"the stock model fails on {tokens} tokens"):
+            chunks[STOCK] = DEEPSEEK_CHUNK if ids.is_cpu else fastest_chunk(models[STOCK], ids)
     for name, model in models.items():
-        calls[name] = partial(prefill, model, ids, stock_chunk(model) if name == STOCK else None)
+        calls[name] = partial(prefill, model, ids, chunks.get(name))
         # This also warms it up.
         with blaming(f"the {name} model fails on {tokens} tokens"):
             logits[name] = calls[name](kept=min(tokens, COMPARED_TOKENS)).cpu()
@@ -108,4 +121,5 @@ def race(models: Mapping[str, Any], ids: Tensor, rounds: int) -> Iterator[Result
         timings = take_turns(calls, rounds, ids.device)
     for name in models:
         agrees = None if name == STOCK else agreement(logits[name], logits[STOCK])
-        yield Result(tokens, name, timings.median(name), timings.ratio(STOCK, to=name), agrees)
+        speed = timings.median(name), timings.ratio(STOCK, to=name)
+        yield Result(tokens, name, *speed, agrees, chunks.get(name))
