@@ -73,9 +73,9 @@ class Source:
         # A multimodal config may have these two only outside its text model's.
         if settings.get("tie_word_embeddings"):
             self.text_config.tie_word_embeddings = True
-        dtype = dtype or settings.get("dtype") or settings.get("torch_dtype")
-        dtype = dtype or self.text_config.dtype or torch.float32
-        self.dtype: Any = getattr(torch, str(dtype), dtype)
+        given = dtype or settings.get("dtype") or settings.get("torch_dtype")
+        given = given or self.text_config.dtype or torch.float32
+        self.dtype: Any = getattr(torch, str(given), given)
         check_dtype("the config's dtype", self.dtype)
         #: Why the weights are random, if they are.
         self.why_random = self._why_random(settings, is_cut=layers is not None)
