@@ -1,5 +1,6 @@
 """Attention for the branches of a row, which read the text's entries where they are."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def attend_branches(
     attention: Any, hidden: Tensor, rotations: tuple[Rotation, Rotation], text: View, row: Branches
 ) -> Tensor:
     """`hidden` is the whole row's, and the layer's and the indexer's rotations the branches'."""
-    rotation, index_rotation = rotations
+    (rotation, index_rotation), row = rotations, row.beside(hidden)
     queries, modules = Queries(attention, row.cut(hidden)[1], rotation), streams_of(attention)
     positions, numbers = row.positions(), row.numbers()
 
@@ -39,12 +40,15 @@ def attend_branches(
         rate = attention.compressor.compress_rate
         shared = {name: each[:, : row.text // rate] for name, each in text.streams.items()}
         own = {name: _own_entries(each, hidden, row) for name, each in modules.items()}
-        streams["compressor"] = torch.cat([shared["compressor"], *own["compressor"]], 1)
+        streams["compressor"] = torch.cat([shared["compressor"], own["compressor"]], 1)
+        counts = [len(_last_tokens(row, size, rate)) for size in row.sizes]
         visible = (positions[None, :, None] + 1) // rate
         if "indexer" in modules:
             inputs = queries.hidden, queries.latent, *index_rotation, pad(visible, (1, 0))
             turns = zip(
-                in_turn(shared["indexer"], own["indexer"]), *map(row.each, inputs), strict=True
+                in_turn(shared["indexer"], own["indexer"].split_with_sizes(counts, 1)),
+                *map(row.each, inputs),
+                strict=True,
             )
             parts = [
                 selection.choose(modules["indexer"], x, latent, (cos, sin), keys, seen)
@@ -54,10 +58,9 @@ def attend_branches(
         else:
             every = torch.arange((row.text + max(row.sizes)) // rate + 1, device=hidden.device)
             chosen = every.where(every < visible, -1)
-        counts = torch.tensor([0, *(each.shape[1] for each in own["compressor"])])
-        before = counts.cumsum(0).to(hidden.device)[numbers, None]
+        before = _table([0, *accumulate(counts)], hidden)[0, numbers, None]
         chosen = chosen + before * (chosen >= row.text // rate)
-    view = View(torch.cat(rows, 1), None, text.window, streams, None, None, window, chosen=chosen)
+    view = View(rows, None, text.window, streams, None, None, window, chosen=chosen)
     return attend(attention, queries, view, index_rotation)
 
 
@@ -65,13 +68,22 @@ def _lead_of(module: Any) -> int:
     return int((1 + overlap_of(module)) * module.compress_rate - 1)
 
 
-def _own_entries(module: Any, hidden: Tensor, row: Branches) -> list[Tensor]:
-    """For each branch, the entries that end in it, and one that nothing sees."""
-    rate, lead = module.compress_rate, min(_lead_of(module), row.trunk)
-    first = rate - 1 - row.text % rate
-    entries = []
-    for raw in row.led_in(project(module, hidden[:, row.trunk - lead :]), lead):
-        # The operators take no empty input.
-        last = torch.tensor([[*range(first, raw.shape[1] - lead, rate), 0]], device=raw.device)
-        entries.append(entries_at(module, raw, last + lead, last + row.text))
-    return entries
+def _last_tokens(row: Branches, size: int, rate: int) -> list[int]:
+    """Where entries end in a branch, and one that nothing sees: no operator takes none at all."""
+    return [*range(rate - 1 - row.text % rate, size, rate), 0]
+
+
+def _own_entries(module: Any, hidden: Tensor, row: Branches) -> Tensor:
+    """Those of every branch, end to end."""
+    lead, start, columns, positions = min(_lead_of(module), row.trunk), 0, [], []
+    for size in row.sizes:
+        last = _last_tokens(row, size, module.compress_rate)
+        columns += [start + lead + each for each in last]
+        positions += [row.text + each for each in last]
+        start += lead + size
+    raw = row.led_in(project(module, hidden[:, row.trunk - lead :]), lead)
+    return entries_at(module, raw, _table(columns, raw), _table(positions, raw))
+
+
+def _table(values: list[int], like: Tensor) -> Tensor:
+    return torch.tensor([values]).to(like.device, non_blocking=True)

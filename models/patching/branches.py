@@ -5,7 +5,7 @@ is one, has the text before the trunk, and is of no use afterwards.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -27,12 +27,17 @@ class Branches:
 
     @classmethod
     def of(cls, text: int, trunk: int, sizes: Sequence[int], device: torch.device) -> "Branches":
-        bounds = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32, device=device)
-        return cls(text, trunk, tuple(sizes), tight(bounds) if all(sizes) else bounds)
+        """No branch is empty."""
+        bounds = torch.tensor([0, *accumulate(sizes)], dtype=torch.int32)
+        return cls(text, trunk, tuple(sizes), tight(bounds.to(device, non_blocking=True)))
+
+    def beside(self, tensor: Tensor) -> "Branches":
+        """For a layer that may be on another device than the tokens."""
+        return replace(self, bounds=tight(self.bounds.to(tensor.device)))
 
     def bool(self) -> Tensor:
         """Qwen4's decoder asks its mask which columns are tokens. All are."""
-        return self.bounds.new_ones((), dtype=torch.bool)
+        return torch.tensor(True)
 
     def cut(self, row: Tensor) -> tuple[Tensor, Tensor]:
         """The trunk's columns of a [1, T, ...] row, and all the branches'."""
@@ -42,11 +47,19 @@ class Branches:
     def each(self, branches: Tensor) -> Sequence[Tensor]:
         return branches.split_with_sizes(self.sizes, 1)
 
-    def led_in(self, row: Tensor, count: int) -> list[Tensor]:
+    def led_in(self, row: Tensor, count: int) -> Tensor:
         """Each branch of a row that ends with them, after the `count` columns before the first."""
-        own = sum(self.sizes)
-        lead, branches = row[:, -(count + own) :].split_with_sizes([count, own], 1)
-        return [torch.cat([lead, each], 1) for each in self.each(branches)]
+        own, bounds = sum(self.sizes), self.bounds.to(row.device)
+        places = torch.arange(own + count * len(self.sizes), device=row.device)
+        starts = bounds + count * torch.arange(len(bounds), device=row.device)
+        numbers = torch.searchsorted(starts[1:], places, right=True)
+        offsets = places - starts[numbers]
+        return row[:, -(count + own) :].index_select(
+            1, offsets + bounds[numbers] * (offsets >= count)
+        )
+
+    def each_led_in(self, row: Tensor, count: int) -> Sequence[Tensor]:
+        return self.led_in(row, count).split_with_sizes([count + size for size in self.sizes], 1)
 
     def numbers(self) -> Tensor:
         """[the branches' tokens] the branch of each."""

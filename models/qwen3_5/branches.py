@@ -1,6 +1,9 @@
 """Both mixers on a row that holds a trunk and its branches."""
 
+from bisect import bisect_right
+from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,7 +18,10 @@ from .classes import is_attention
 from .indexer import can_skip_indexer
 from .mixer import Tokens, mix
 from .ngrams import is_ngrams, tokens_seen
+from .reach import Reach
 from .steps import Steps
+
+_Pair = tuple[Tensor, Tensor]
 
 
 def lead_of(module: Any) -> int | None:
@@ -29,7 +35,7 @@ def lead_of(module: Any) -> int | None:
 
 
 def mix_branches(layer: Any, hidden: Tensor, row: Branches, cache: Any) -> Tensor:
-    given = Steps.of(layer, hidden), row, cache
+    given = Steps.of(layer, hidden), row.beside(hidden), cache
     output: Tensor = mix(layer, hidden, partial(_convolve, *given), partial(_rule, *given))
     return output
 
@@ -38,24 +44,43 @@ def attend_branches(
     layer: Any, q: Tensor, k: Tensor, v: Tensor, row: Branches, window: int | None
 ) -> Tensor:
     """q is the branches'. k and v are the text's, as far back as is cached, and then theirs."""
-    shared = k.shape[1] - q.shape[1]
+    sizes, row = [k.shape[1] - q.shape[1], q.shape[1]], row.beside(q)
+    (text_k, k), (text_v, v) = (t.split_with_sizes(sizes, 1) for t in (k, v))
     if attention.has_kernel(layer, q, k, v):
-        (text_k, k), (text_v, v) = (t.split_with_sizes([shared, q.shape[1]], 1) for t in (k, v))
         options = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), row.bounds)
         options |= {"prefix_k": text_k[0].to(q.dtype), "prefix_v": text_v[0].to(q.dtype)}
         return attention.run_kernel(layer, q, k, v, window=window, **options)
-    owners = pad(row.numbers(), (shared, 0), value=-1)
-    text = torch.arange(row.text - shared, row.text, device=owners.device)
-    positions, parts = torch.cat([text, row.positions()]), []
-    size = attention.query_tile(q)
-    for start in range(shared, k.shape[1], size):
-        end = start + size
-        back = positions[start:end, None] - positions[:end]
-        sees = (back >= 0) & ((owners[:end] < 0) | (owners[:end] == owners[start:end, None]))
+    are_long = q.shape[1] >= len(row.sizes) * max(sizes[0], attention.query_tile(q) // 4)
+    parts = _one_by_one if are_long else _in_tiles
+    return torch.cat([*parts(layer, q, k, v, (text_k, text_v), row, window)], 1)
+
+
+def _one_by_one(
+    layer: Any, q: Tensor, k: Tensor, v: Tensor, text: _Pair, row: Branches, window: int | None
+) -> Iterator[Tensor]:
+    """For branches that outweigh the text. With zeros for the text's queries, none needs a mask."""
+    shared = text[0].shape[1]
+    for own_q, *own in zip(*map(row.each, (q, k, v)), strict=True):
+        keys, values = (torch.cat(pair, 1) for pair in zip(text, own, strict=True))
+        queries = pad(own_q, (0, 0, 0, 0, shared, 0))
+        yield attention.attend(layer, queries, keys, values, Reach(window=window))[:, shared:]
+
+
+def _in_tiles(
+    layer: Any, q: Tensor, k: Tensor, v: Tensor, text: _Pair, row: Branches, window: int | None
+) -> Iterator[Tensor]:
+    """A tile of queries scores the text and the branches that it touches, under one mask."""
+    owners, positions, shared = row.numbers(), row.positions(), text[0].shape[1]
+    in_text = torch.arange(row.text - shared, row.text, device=q.device)
+    starts, size = [0, *accumulate(row.sizes)], attention.query_tile(q)
+    for start in range(0, q.shape[1], size):
+        tile = slice(start, start + size)
+        own = slice(starts[bisect_right(starts, start) - 1], tile.stop)
+        back = positions[tile, None] - torch.cat([in_text, positions[own]])
+        sees = (back >= 0) & pad(owners[tile, None] == owners[own], (shared, 0), value=True)
         sees = sees if window is None else sees & (back < window)
-        tile = q[:, start - shared : end - shared]
-        parts.append(attention.sdpa(layer, tile, k[:, :end], v[:, :end], sees.to(q.device)))
-    return torch.cat(parts, 1)
+        keys, values = (torch.cat([a, b[:, own]], 1) for a, b in zip(text, (k, v), strict=True))
+        yield attention.sdpa(layer, q[:, tile], keys, values, sees)
 
 
 def _convolve(

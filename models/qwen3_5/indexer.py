@@ -47,7 +47,7 @@ def choose_in_branches(
 
     # A branch's first block starts with the text's last tokens.
     blocks, lead = divmod(row.text, size)
-    branches = list(zip(*(row.led_in(each, lead) for each in inputs), strict=True))
+    branches = list(zip(*(row.each_led_in(each, lead) for each in inputs), strict=True))
     own = [
         _block_keys(indexer, x[:, :, -1], (cos, sin), torch.arange(x.shape[1] + 1)[None], None)
         for x, cos, sin in branches

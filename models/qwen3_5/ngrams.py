@@ -26,6 +26,6 @@ class BranchingNgrams(StandIn):
         (hidden, tokens, cache), kwargs = args, kwargs | {"conv_mask": None}
         parts = [self.stock(row.cut(hidden)[0], row.cut(tokens)[0], cache, **kwargs)]
         lead = min(tokens_seen(self.layer), row.trunk)
-        for each in zip(row.led_in(hidden, lead), row.led_in(tokens, lead), strict=True):
+        for each in zip(row.each_led_in(hidden, lead), row.each_led_in(tokens, lead), strict=True):
             parts.append(self.stock(*each, None, **kwargs)[:, lead:])
         return torch.cat(parts, 1)

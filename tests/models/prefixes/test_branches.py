@@ -5,6 +5,7 @@ from unittest import mock
 import peft
 import pytest
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 
 import prefillkit
 from prefillkit import FallbackWarning, forward_branches
@@ -96,11 +97,28 @@ def test_texts_and_branches_that_end_anywhere_in_a_block(family):
     }.get(family, {})
     model, reference = patched(family, **changes), build(family, **changes)
     own = [ids(length, seed=length) for length in (3, 37, 1, 16)]
-    for length in (2, 15, 32, 65):
+    for length in (2, 15, 32, 65):  # The first is shorter than the branches.
         rows = (torch.cat([ids(length), each])[None] for each in own)
         expected = [logits(reference, row, use_cache=False)[0, length:] for row in rows]
         with mock.patch.object(attend, "QUERY_TILE", 20):
             assert_close(forward_branches(model, ids(length), own), expected)
+
+
+@pytest.mark.parametrize("size", [8, 64])
+@torch.no_grad()
+def test_torchs_attention_grows_with_the_branches_and_not_with_their_square(size, monkeypatch):
+    monkeypatch.setattr(attend, "QUERY_TILE", 16)
+    model, scores = patched(head_dim=24), []
+
+    def counted(q, k, *args, **kwargs):
+        scores[-1] += q.shape[2] * k.shape[2]
+        return scaled_dot_product_attention(q, k, *args, **kwargs)
+
+    monkeypatch.setattr(attend, "scaled_dot_product_attention", counted)
+    for count in (4, 16):
+        scores.append(0)
+        forward_branches(model, PREFIX, list(ids(count, size)))
+    assert 0 < scores[1] <= 4 * scores[0]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
