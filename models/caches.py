@@ -27,6 +27,8 @@ CACHE_KEYWORD = (
 #: A `PrefixCache` gives its caches this attribute: how far new tokens' positions are from their
 #: columns. transformers keeps that on a multimodal model, for whichever prompt came last.
 OWN_OFFSET = "prefillkit_rope_deltas"
+#: And this one, until a model is next given the cache: the [1, T] tokens that it holds.
+HELD_TOKENS = "prefillkit_tokens"
 _PLAIN_UPDATES = tuple(
     layer.update
     for layer in (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer)

@@ -9,7 +9,7 @@ from transformers import GenerationMixin, PreTrainedModel
 from transformers.masking_utils import create_masks_for_generate
 
 from ...ops.runtime.torch_private import is_compiled_in_place
-from ..caches import OWN_OFFSET
+from ..caches import HELD_TOKENS, OWN_OFFSET
 from .arguments import KEPT_ROWS
 from .call import Call, by_name, cache_in, positional_names, tokens_in
 from .classes import class_name
@@ -36,6 +36,8 @@ class OuterModel(StandIn):
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         decoder = self.layer.get_decoder()
+        if hasattr(cache_in(kwargs), HELD_TOKENS):
+            delattr(cache_in(kwargs), HELD_TOKENS)
         if _reads_last_rows(self.layer, decoder, args[0] if args else tokens_in(kwargs), kwargs):
             kwargs[KEPT_ROWS] = kwargs["logits_to_keep"]
         refusal = _refusal(self.layer, decoder)
@@ -74,6 +76,7 @@ class OuterModel(StandIn):
 
     def positions_for_generate(self, inputs: Tensor, keywords: dict[str, Any]) -> Any:
         refuse_right_padding(keywords)
+        _refuse_another_prompt(inputs, keywords)
         if hasattr(self.layer.base_model, "get_rope_index") and hasattr(
             cache_in(keywords), OWN_OFFSET
         ):
@@ -121,6 +124,21 @@ def refuse_right_padding(keywords: dict[str, Any]) -> None:
             (mask[:, -1:] == 0) & mask.any(1, keepdim=True),
             "attention_mask ends in padding, which generate would continue; "
             "expected left padding, as a tokenizer gives with padding_side='left'",
+        )
+
+
+def _refuse_another_prompt(inputs: Tensor, keywords: dict[str, Any]) -> None:
+    """`generate` skips as many of a whole prompt's tokens as the cache has, whatever they are."""
+    cache, mask = cache_in(keywords), keywords.get("attention_mask")
+    held = getattr(cache, HELD_TOKENS, None)
+    if held is None or inputs.ndim != 2 or (count := held.shape[1]) != cache.get_seq_length():
+        return
+    # Under a longer mask, they are only the new ones.
+    is_whole = mask is None or mask.shape[-1] == inputs.shape[1]
+    if is_whole and (inputs.shape[1] <= count or (inputs[:, :count] != held.to(inputs)).any()):
+        raise ValueError(
+            f"input_ids do not continue the {count} tokens that the cache holds; "
+            "expected the prompt that PrefixCache.prefill was given"
         )
 
 

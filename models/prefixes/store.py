@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import DynamicCache
 
-from ..caches import CACHE_KEYWORD, OWN_OFFSET
+from ..caches import CACHE_KEYWORD, HELD_TOKENS, OWN_OFFSET
 from ..growing import reserving
 from ..plain_values import as_count
 from .fingerprint import fingerprint
@@ -94,6 +94,7 @@ class PrefixCache:
                     last = Piece(last, prompt.marks[start:end], cache)
                     is_kept = self._keep(pieces, last)
         setattr(cache, OWN_OFFSET, prompt.rope_deltas)
+        setattr(cache, HELD_TOKENS, input_ids[:, :-1].clone())
         return cache
 
     def _keep(self, pieces: OrderedDict[Piece, None], new: Piece) -> bool:

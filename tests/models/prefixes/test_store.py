@@ -90,6 +90,19 @@ def test_beams_go_on_from_it_and_prompt_lookup_is_refused():
         )
 
 
+def test_generate_refuses_the_cache_of_another_prompt():
+    model, prompt, other = patched(), ids(1, 20), ids(1, 20, seed=2)
+    cache = PrefixCache(model).prefill(prompt)
+    for wrong in (other, prompt[:, :10]):
+        with pytest.raises(ValueError, match="do not continue the 19 tokens"):
+            model.generate(wrong, max_new_tokens=2, **{CACHE_KEYWORD: cache})
+    # The cache is the caller's to fill again.
+    cache.reset()
+    model(other[:, :-1], **{CACHE_KEYWORD: cache})
+    resumed = model.generate(other, max_new_tokens=2, **{CACHE_KEYWORD: cache})
+    assert resumed.equal(model.generate(other, max_new_tokens=2))
+
+
 def test_a_hook_on_every_module_drops_what_it_has():
     store, counts = PrefixCache(model := patched()), counting(model)
     store.prefill(TEXT)
