@@ -87,7 +87,7 @@ def attend(
             rows = rows.to(q.dtype, copy=copy)
             entries = None if entries is None else entries.to(q.dtype, copy=copy)
         tables = (None if table is None else table[:, tile] for table in (window, visible, chosen))
-        given = q, rows, entries, attention.sinks, attention.scaling, valid, *tables
+        given: Any = q, rows, entries, attention.sinks, attention.scaling, valid, *tables
         heads = weigh(attention, view.window if view.row_ranges is None else None, *given)
         del q, given
         # Keys are values too, so the output carries their rotation.

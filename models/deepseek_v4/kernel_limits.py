@@ -4,8 +4,9 @@ from collections.abc import Hashable
 
 from torch import Tensor, nn
 
+from ...ops.runtime.pytorch import gradients
 from ...ops.runtime.pytorch.entry_point import EntryPoint
-from ..backends import is_trained, refusal, runs_cpu_kernels
+from ..backends import refusal, runs_cpu_kernels
 from ..patching.derivatives import suit_kernels
 from ..patching.stand_in import fallbacks_of
 
@@ -30,6 +31,6 @@ def replaces_stock(entry: EntryPoint, module: nn.Module, *tensors: Tensor, **siz
         return True
     return (
         all(each.device == tensors[0].device for each in tensors)
-        and not is_trained(module, *tensors)
+        and not (module.training or gradients.wanted(*tensors))
         and is_served(entry, module, tensors[0], **sizes)
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.masking_utils import create_sliding_window_causal_mask
 
 from ..patching.derivatives import is_exporting, needs_other_derivatives
-from ..patching.modules import hook_reads_results, is_hooked, is_stock
+from ..patching.modules import has_its_weights, hook_reads_results, is_hooked, is_stock
 from ..patching.pickles import moved_names
 from ..patching.stand_in import StandIn, forward_attribute
 from .attention import Queries, View, attend, skipped_modules
@@ -101,9 +101,11 @@ def reason_for_stock(attention: Any, *inputs: Tensor) -> str | None:
     if any(map(is_hooked, inner)):
         return "a hook within attention"
     for module in skipped_modules(attention):
-        # accelerate's wrapper brings in offloaded weights when the module is called.
-        if forward_attribute(module) != "forward" or not is_stock(module):
+        if not has_its_weights(module) or not is_stock(module):
             return "offloaded weights, or another library's compressor or indexer"
+        is_wrapped = forward_attribute(module) != "forward"
+        if is_wrapped and next(module.parameters()).device != attention.sinks.device:
+            return "a device_map that splits an attention layer"
     if attention.training and attention.attention_dropout:
         return "attention dropout"
     if needs_other_derivatives(*inputs, *(attention.parameters() if is_exporting() else ())):

@@ -16,7 +16,7 @@ from ..patching.derivatives import needs_gradients, suit_cpu_kernels, suit_kerne
 from ..patching.modules import is_hooked
 from . import joined
 from .gate import gated, is_plain_silu
-from .packed import Format, PackedLinear, Shape
+from .packed import Format, PackedLinear, Shape, as_under_autocast
 from .stacks import Experts, Stacks, span_of
 
 #: DeepSeek's names for an expert's gate, up and down projections.
@@ -60,7 +60,7 @@ class WholeExperts(nn.Module):
     def weighted_sum(self, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         held = own_modules(self)
         if not runs_cpu_kernels(hidden) and (stacks := self._stacks(hidden, weights)) is not None:
-            total = stacks.weighted_sum(hidden, choices, weights, self._limit())
+            total = stacks.weighted_sum(as_under_autocast(hidden), choices, weights, self._limit())
             if total is not None:
                 return total
         may_fuse = joined.may_fuse(hidden) and are_routes(hidden, choices, weights)
@@ -76,7 +76,6 @@ class WholeExperts(nn.Module):
     def _stacks(self, hidden: Tensor, weights: Tensor) -> Stacks | None:
         """None if the experts have to be called."""
         is_usual = suit_kernels(hidden, weights) and not needs_gradients(hidden, weights)
-        is_usual = is_usual and not torch.is_autocast_enabled(hidden.device.type)
         if not (is_usual and is_plain_silu(self.act_fn)):
             return None
         if _STACKS.get(self, [None])[0] != self._stamp():

@@ -64,6 +64,11 @@ def _is_served(operator: str, device: torch.device, dtype: torch.dtype, format: 
     return not reason
 
 
+def as_under_autocast(x: Tensor) -> Tensor:
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
 def unpacked(codes: Tensor, scales: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     """From the bytes of a PackedLinear, or of a stack of them."""
     return reference.decode(codes, scales.view(format.scales), format.codes, dtype)
@@ -97,8 +102,7 @@ class PackedLinear(nn.Module):
         codes, scales, bias = self.operands()
         if needs_gradients(*([x] if bias is None else [x, bias])):
             raise RuntimeError("packed weights have no backward pass: run under torch.no_grad()")
-        if torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+        x = as_under_autocast(x)
         if not has_kernel(LINEAR, x, self.format):
             output = self._in_torch(x)
         elif self.n_groups is None:

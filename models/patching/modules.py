@@ -38,12 +38,20 @@ def hook_reads_results(layer: nn.Module) -> bool:
     return _any_reads((*hooks(layer, "forward").values(), *hooks(None, "forward").values()))
 
 
+def has_its_weights(layer: nn.Module) -> bool:
+    """accelerate's wrapper brings in offloaded weights when the module is called. Under a
+    device map that offloads nothing, it only moves the inputs."""
+    if forward_attribute(layer) == "forward":
+        return True
+    hook: Any = vars(layer).get("_hf_hook")
+    return type(hook).__name__ == "AlignDevicesHook" and not hook.offload
+
+
 def can_skip(layer: nn.Module, name: str) -> bool:
     """Whether a kernel may do this module's work without calling it, and nobody would miss that."""
     return (
         class_name(layer) == name
-        # accelerate's wrapper brings in offloaded weights when the module is called.
-        and forward_attribute(layer) == "forward"
+        and has_its_weights(layer)
         and is_stock(layer)
         and not is_hooked(layer)
     )

@@ -27,7 +27,6 @@ QUERY_TILE = 768
 _DEVICE_SMALL_MASK, _DEVICE_QUERY_TILE = 1 << 24, 2048
 #: With fewer, reading the keys takes longer than the products.
 _QUERIES_FOR_TILES = 16
-_MOST_FLASH_SIZE = 256
 _INT8 = "_prefillkit_int8"
 
 #: From q, k and v, and a mask or None for the causal one, to heads.
@@ -100,7 +99,7 @@ def _attend_in_torch(sdpa: _Sdpa, q: Tensor, k: Tensor, v: Tensor, reach: Reach)
     if is_opaque(q) or queries == 1 or is_small_mask(queries * keys, q):
         return sdpa(q, k, v, reach.dense(batch, queries, keys, q.device))
     valid = torch.ones(batch, keys, dtype=torch.bool) if reach.valid is None else reach.valid
-    tensors = q, k, v, valid[:, -keys:].cpu()
+    tensors = q, *_ungrouped(q, k, v), valid[:, -keys:].cpu()
     if reach.bounds is None:
         sequences = [torch.split(t, 1) for t in tensors]
     else:
@@ -129,14 +128,17 @@ def _attend_one(
         yield sdpa(q[:, begin - past : end - past], k[:, keys], v[:, keys], mask)
 
 
+def _ungrouped(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Given grouped heads, a GPU may fall back to its plain kernel, which stores every score."""
+    if q.is_cpu or (group := q.shape[2] // k.shape[2]) == 1:
+        return k, v
+    return k.repeat_interleave(group, 2), v.repeat_interleave(group, 2)
+
+
 def sdpa(layer: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
-    is_flash = mask is None and q.itemsize == 2 and q.shape[3] <= _MOST_FLASH_SIZE
-    if not (is_grouped := q.is_cpu or is_flash):
-        # Given grouped heads, a GPU may fall back to its plain kernel, which stores every score.
-        k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
+    q, k, v = (t.transpose(1, 2) for t in (q, *_ungrouped(q, k, v)))
     dropout = layer.attention_dropout if layer.training else 0.0
     is_causal = bool(mask is None and q.shape[2] > 1)
     return scaled_dot_product_attention(
-        q, k, v, mask, dropout, is_causal, scale=layer.scaling, enable_gqa=is_grouped
+        q, k, v, mask, dropout, is_causal, scale=layer.scaling, enable_gqa=q.is_cpu
     ).transpose(1, 2)

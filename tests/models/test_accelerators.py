@@ -170,6 +170,19 @@ def test_deepseek(kernels, monkeypatch):
 
 
 @needs_deepseek
+def test_a_device_map_that_offloads_nothing_keeps_the_kernels():
+    from accelerate import dispatch_model
+
+    model, mask = patched("DeepseekV4"), torch.ones(1, 40, dtype=torch.bool)
+    expected = served(model, mask, [40])
+    dispatch_model(model, {"model": "cpu", "lm_head": "cpu"}, main_device="cpu", force_hooks=True)
+    assert hasattr(model.model.layers[0].attn_hc, "_hf_hook")
+    with on(GPU) as device:
+        assert_close(served(model, mask, [40]), expected)
+    assert device.ran >= {"index_topk", "hyper_collapse", "gated_norm"}
+
+
+@needs_deepseek
 def test_a_gap_in_a_step_is_still_refused():
     model, mask = patched("DeepseekV4"), torch.ones(1, 12, dtype=torch.bool)
     mask[0, 9] = False

@@ -87,9 +87,9 @@ def _padded(run: Run, tokens: int, on_left: bool) -> dict[str, Any]:
     return {"input_ids": run.ids(4, tokens), "attention_mask": run.tensor(mask)}
 
 
-def _packed(run: Run, tokens: int) -> list[dict[str, Any]]:
+def _packed(run: Run, tokens: int, shares: tuple[int, ...] = (4, 2, 1, 1)) -> list[dict[str, Any]]:
     """As a flattening collator gives them, or one at a time where stock cannot take that."""
-    lengths = torch.tensor([4, 2, 1, 1]) * tokens // 8
+    lengths = torch.tensor(shares) * tokens // sum(shares)
     if not run.can_pack:
         return [_whole(run, int(length)) | {"use_cache": False} for length in lengths]
     bounds = run.tensor(torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int())
@@ -98,7 +98,7 @@ def _packed(run: Run, tokens: int) -> list[dict[str, Any]]:
         "position_ids": run.tensor(positions[None]),
         "seq_idx": run.tensor(torch.repeat_interleave(lengths).int()[None]),
         **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), bounds),
-        **dict.fromkeys(("max_length_q", "max_length_k"), tokens // 2),
+        **dict.fromkeys(("max_length_q", "max_length_k"), int(lengths.max())),
     }
     return [_whole(run, tokens) | call | {"use_cache": False}]
 
@@ -144,6 +144,8 @@ FEATURES: dict[str, Callable[[Run], Counted]] = {
     "checkpointed training": lambda run: _train(run, _whole(run, _TRAINED), is_checkpointed=True),
     "padded training": lambda run: _train(run, _padded(run, _TRAINED // 4, on_left=False)),
     "packed training": lambda run: _train(run, *_packed(run, _TRAINED)),
+    "long padded training": lambda run: _train(run, _padded(run, TOKENS, on_left=False)),
+    "packed training, 64": lambda run: _train(run, *_packed(run, TOKENS, (1,) * 64)),
     "forward_branches": _branches,
     "PrefixCache": _stored_prefix,
 }

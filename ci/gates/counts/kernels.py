@@ -2,7 +2,8 @@
 
 Its Python does, up to the call into the backend. That call takes the launches below, and moves
 each of its tensors once. A workspace, and whatever a kernel reads twice, are not counted: the same
-holds for torch's kernels and the libraries'. ci/gates/cuda measures those in the emulator.
+holds for torch's kernels and the libraries'. ci/gates/cuda measures those in the emulator, and
+with them the bytes of a packed matrix: here that target shows only that the model calls the kernel.
 """
 
 from collections.abc import Iterator, Sequence

@@ -90,7 +90,7 @@ REASONS = [
         times={"peak": 1.002},
     ),
     Reason(
-        ("*/prefill/*", "*/*padded prefill/*", "*/padded training/*"),
+        ("*/prefill/*", "*/*padded prefill/*", "*/*padded training/*"),
         "The mask and the positions are searched for packed sequences and for gaps, which stock "
         "would run together. That is once in a call, however many layers there are.",
         more={"launches": 70, "syncs": 3},
@@ -99,6 +99,12 @@ REASONS = [
         ("*/packed */*",),
         "A packed batch's markers are checked against each other, once in a call.",
         more={"launches": 105, "syncs": 11},
+    ),
+    Reason(
+        ("qwen3.5/long padded training/*", "qwen3.5/packed training, 64/*"),
+        "Past 4,096 tokens a full-attention layer runs each sequence alone, with a launch each way "
+        "and no mask of tokens squared. Padding on the right takes a few masked tiles more.",
+        more={"launches": 2 * 64},
     ),
     Reason(
         ("qwen4/packed prefill/*",),
