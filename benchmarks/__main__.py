@@ -9,7 +9,7 @@ from typing import Any
 
 from prefillkit.bench.flags import Parser, count_up_to
 
-from . import figures, pages
+from . import figures, pages, targets
 from .groups import GROUPS
 from .record import record
 
@@ -55,10 +55,13 @@ def main() -> None:
     again.add_argument("groups", nargs="+", choices=GROUPS, metavar="GROUP")
     again.add_argument("--rounds", type=count_up_to(1000), default=3)
     options = parser.parse_args()
-    failed = measure(options.groups, options.rounds) if options.command == "measure" else []
-    pages.write(figures.load())
-    if failed:
-        raise SystemExit(f"These failed, and keep their old figures: {', '.join(failed)}")
+    groups = options.groups if options.command == "measure" else []
+    failed = measure(groups, options.rounds) if groups else []
+    pages.write(records := figures.load())
+    faults = [f"{group} failed, and keeps its old figures" for group in failed]
+    faults += targets.misses(records, [group for group in groups if group not in failed])
+    if faults:
+        raise SystemExit("\n".join(faults))
 
 
 if __name__ == "__main__":

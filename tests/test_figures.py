@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from benchmarks import __main__ as command
-from benchmarks import figures, pages
+from benchmarks import figures, pages, targets
 from benchmarks.figures import Figure
 from benchmarks.groups import GROUPS
 
@@ -27,6 +27,14 @@ def test_every_group_is_measured_and_shown_once():
     page = (figures.ROOT / "docs/performance.md").read_text()
     shown = " ".join(re.findall(r"<!-- figures: (.*) -->", page)).split()
     assert sorted(shown) == sorted(GROUPS) == sorted(figures.load())
+
+
+@pytest.mark.parametrize(("speedup", "count"), [(100.0, 0), (0.1, 13)])
+def test_each_target_finds_its_figure_and_can_be_missed(speedup, count):
+    records = figures.load()
+    for row in (row for record in records.values() for row in record["rows"]):
+        row |= {k: Figure(speedup, "x") for k, cell in row.items() if isinstance(cell, Figure)}
+    assert len([*targets.misses(records, [*GROUPS])]) == count
 
 
 def test_a_changed_figure_changes_the_page():

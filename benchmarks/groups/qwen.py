@@ -54,7 +54,7 @@ def training(rounds: int) -> Iterator[Row]:
 
 def prefixes(rounds: int) -> Iterator[Row]:
     model = prefillkit.patch(qwen())
-    text, branches, document = prompt(1024)[0], prompt(32, 8), prompt(16384)
+    text, branches, document = prompt(2048)[0], prompt(32, 8), prompt(16384)
     rows = torch.cat([text.expand(len(branches), -1), branches], 1)
     store, edits = prefillkit.PrefixCache(model), count()
 
@@ -77,8 +77,9 @@ def prefixes(rounds: int) -> Iterator[Row]:
     timings = warm_turns({"ours": edit, "No cache": partial(forward, model, document)}, rounds)
     yield beside("Editing the last 300 tokens of 16,384", "No cache", timings)
     with torch.no_grad():
-        timings = warm_turns({"ours": as_branches, "8 rows": as_rows}, rounds)
-    yield beside("8 branches of 32 tokens on 1,024", "8 rows", timings)
+        calls = {"ours": as_branches, "The text alone": partial(forward, model, text[None])}
+        timings = warm_turns(calls, 3 * rounds)
+    yield beside("A text of 2,048 with 8 branches of 32", "The text alone", timings)
     model.train()
     calls = {"ours": partial(learn, as_branches), "8 rows": partial(learn, as_rows)}
     yield beside("Training on those branches", "8 rows", warm_turns(calls, rounds))
