@@ -6,7 +6,7 @@ from .figures import Figure, Records
 
 _SHORT, _LONG, _DECODE, _GAIN = "2,048 tokens", "16,384 tokens", "Decode, batch 1", "Speed-up"
 #: By group, by the first cell of a row, and by column.
-LEAST = {
+LEAST: dict[str, dict[str, dict[str, float]]] = {
     "serving": {
         "With prefillkit": {_SHORT: 1.03, _LONG: 1.1, _DECODE: 1.0},
         "With its int8": {_SHORT: 1.4, _LONG: 1.4, _DECODE: 1.4},

@@ -76,8 +76,9 @@ def prefixes(rounds: int) -> Iterator[Row]:
 
     timings = warm_turns({"ours": edit, "No cache": partial(forward, model, document)}, rounds)
     yield beside("Editing the last 300 tokens of 16,384", "No cache", timings)
+    calls: dict[str, Any] = {"ours": as_branches}
+    calls["The text alone"] = partial(forward, model, text[None])
     with torch.no_grad():
-        calls = {"ours": as_branches, "The text alone": partial(forward, model, text[None])}
         timings = warm_turns(calls, 3 * rounds)
     yield beside("A text of 2,048 with 8 branches of 32", "The text alone", timings)
     model.train()
