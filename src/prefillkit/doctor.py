@@ -31,7 +31,8 @@ def _operators(device: torch.device) -> Iterator[Finding]:
     for operator, problem in try_operators(device):
         by_problem.setdefault(problem, []).append(operator)
     for problem, operators in by_problem.items():
-        yield not problem, str(device), f"{', '.join(operators)}: {problem or 'as the reference'}"
+        verdict = problem or "they match the reference"
+        yield not problem, str(device), f"{', '.join(operators)}: {verdict}"
 
 
 def _cpu() -> Iterator[Finding]:
@@ -41,7 +42,7 @@ def _cpu() -> Iterator[Finding]:
     except (OSError, ValueError) as error:
         yield False, "cpu", str(error)
         return
-    text = f"{isa} on {torch.get_num_threads()} threads; this machine runs {', '.join(runnable)}"
+    text = f"{isa}, threads: {torch.get_num_threads()}; this machine runs {', '.join(runnable)}"
     if lacking := [level for level in backend.isas(runnable=False) if level not in runnable]:
         text += f" and lacks {', '.join(lacking)}"
     if isa != runnable[0]:
@@ -148,7 +149,7 @@ def _model(name_or_folder: str, ranks: int) -> Iterator[Finding]:
 def _size(size: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if size < 1024:
-            return f"{size:.1f} {unit}"
+            return f"{size:.{int(unit != 'B')}f} {unit}"
         size /= 1024
     return f"{size:.1f} GiB"
 

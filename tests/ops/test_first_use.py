@@ -156,7 +156,7 @@ def test_doctor_runs_every_operator_and_names_a_wrong_one(capsys, monkeypatch):
     with on(Unmet("pk_sparse_attention")):
         assert not doctor()
     printed = capsys.readouterr().out
-    (well,) = (line for line in printed.splitlines() if line.endswith(": as the reference"))
+    (well,) = (line for line in printed.splitlines() if line.endswith(": they match the reference"))
     assert {*well.replace(":", ",").split()} >= {
         f"{name}," for name in entry_points() if name != "sparse_attention"
     }
