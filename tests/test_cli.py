@@ -52,7 +52,7 @@ def test_the_subpackages_load_on_first_use():
 
 def test_doctor_names_the_level_in_use(capsys):
     assert cli.main(["doctor"]) == 0
-    assert re.search(rf"cpu +{CpuBackend().isa} on", capsys.readouterr().out)
+    assert re.search(rf"cpu +{CpuBackend().isa}, threads", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(("version", "warned"), [("5.27.3", False), ("5.2.0", True)])
@@ -65,7 +65,7 @@ def test_doctor_says_when_transformers_is_another_release(version, warned, monke
 @pytest.mark.parametrize(
     ("isa", "status", "text"),
     [
-        ("portable", 0, "portable on"),
+        ("portable", 0, "portable, threads"),
         ("avx9", 1, "PROBLEM: cpu backend: PREFILLKIT_CPU_ISA is 'avx9'"),
     ],
 )
