@@ -7,6 +7,19 @@
 namespace pk::PK_ISA {
 namespace {
 
+struct Scaled {
+  const float* values;
+  const float* weights;
+  F32 factor;
+
+  PK_INLINE F32 vector(int64_t at) const {
+    const F32 normed = load(values + at) * factor;
+    return weights ? normed * load(weights + at) : normed;
+  }
+
+  PK_INLINE Pair pair(int64_t at) const { return {vector(at), vector(at + kLanes)}; }
+};
+
 class NormRope {
  public:
   NormRope(const pk_norm_rope_args& args, Arena& arena)
@@ -29,15 +42,23 @@ class NormRope {
     zero(head_, width_ + kPairLanes);
     zero(partners_, turned_ + kPairLanes);
     if (is_weighted()) read_weights();
+    const int64_t kept = width_ - turned_;
+    const int64_t first_kept = a_.halves ? turned_ : 0, first_turned = a_.halves ? 0 : kept;
     int64_t token = rows.begin / heads, head = rows.begin % heads;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       if (head == 0 || row == rows.begin) read_angles(token);
       const Row from = row_of(a_.x, 2, token, head);
       prefetch(row_of(a_.x, 2, token, head + 2).data, width_ * element_bytes(from.dtype));
       read_row(head_, from, width_);
-      if (a_.normalises || is_weighted()) scale();
+      const Scaled scaled{head_, is_weighted() ? weights_ : nullptr, norm_factor()};
+      // Scaling these in place instead is up to 2.5 times slower on Zen 5, by where the stack lies.
+      write_pairs(row_of(a_.out, 2, token, head, first_kept), kept,
+                  [=](int64_t at) { return scaled.pair(first_kept + at); });
+      for (int64_t at = first_turned; at < first_turned + turned_; at += kPairLanes) {
+        store_halves(head_ + at, scaled.pair(at));
+      }
       a_.halves ? rotate_halves() : rotate_neighbours();
-      write_row(row_of(a_.out, 2, token, head), head_, width_);
+      write_row(row_of(a_.out, 2, token, head, first_turned), head_ + first_turned, turned_);
       if (++head == heads) head = 0, ++token;
     }
   }
@@ -46,6 +67,7 @@ class NormRope {
   bool is_weighted() const { return a_.weight.dtype != PK_ABSENT; }
 
   void read_weights() const {
+    zero(weights_, width_ + kPairLanes);
     read_row(weights_, row_of(a_.weight, 0, 0), width_);
     for (int64_t at = 0; at < width_; ++at) weights_[at] += float(a_.weight_offset);
   }
@@ -55,8 +77,6 @@ class NormRope {
     read_row(sin_, row_of(a_.sin, 1, token), turned_);
     if (a_.halves) {
       for (int64_t at = 0; at < turned_ / 2; ++at) sin_[at] = -sin_[at];
-      // The last vector may reach values that do not turn.
-      for (int64_t at = turned_; at < round_up(turned_, kLanes); ++at) cos_[at] = 1;
       return;
     }
     for (int64_t at = 0; at < turned_; at += kPairLanes) {
@@ -65,23 +85,14 @@ class NormRope {
     }
   }
 
-  PK_INLINE void scale() {
-    float* const head = head_;
-    const int64_t width = width_;
-    F32 factor = splat(1);
-    if (a_.normalises) {
-      Pair squares = {};
-      for (int64_t at = 0; at < width; at += kPairLanes) {
-        const auto [a, b] = load_halves(head + at);
-        squares = {fma(a, a, squares.first), fma(b, b, squares.second)};
-      }
-      factor /= __builtin_sqrtf(sum(squares.first + squares.second) / width + float(a_.eps));
+  PK_INLINE F32 norm_factor() const {
+    if (!a_.normalises) return splat(1);
+    Pair squares = {};
+    for (int64_t at = 0; at < width_; at += kPairLanes) {
+      const auto [a, b] = load_halves(head_ + at);
+      squares = {fma(a, a, squares.first), fma(b, b, squares.second)};
     }
-    const float* weights = is_weighted() ? weights_ : nullptr;
-    for (int64_t at = 0; at < width; at += kLanes) {
-      const F32 normed = load(head + at) * factor;
-      store(head + at, weights ? normed * load(weights + at) : normed);
-    }
+    return splat(1 / __builtin_sqrtf(sum(squares.first + squares.second) / width_ + float(a_.eps)));
   }
 
   PK_INLINE void rotate_halves() {

@@ -48,22 +48,28 @@ inline void read_row(float* to, Row row, int64_t count) {
   });
 }
 
-// Rounds `count` values into the row. `from` is readable up to a multiple of kPairLanes.
-inline void write_row(Row row, const float* from, int64_t count) {
+// Rounds `count` values into the row. `pair_at(i)` gives kPairLanes of them, from the i-th on.
+template <class PairAt>
+PK_INLINE void write_pairs(Row row, int64_t count, PairAt pair_at) {
   with_type(row.dtype, [&](auto type) {
     using T = decltype(type);
     T* to = reinterpret_cast<T*>(row.data);
     int64_t i = 0;
     if (row.stride == 1) {
-      for (; i + kPairLanes <= count; i += kPairLanes) store_halves(to + i, load_halves(from + i));
+      for (; i + kPairLanes <= count; i += kPairLanes) store_halves(to + i, pair_at(i));
     }
     for (; i < count; i += kPairLanes) {
       T rounded[kPairLanes];
-      store_halves(rounded, load_halves(from + i));
+      store_halves(rounded, pair_at(i));
       const int64_t lanes = min<int64_t>(kPairLanes, count - i);
       for (int64_t lane = 0; lane < lanes; ++lane) to[(i + lane) * row.stride] = rounded[lane];
     }
   });
+}
+
+// `from` is readable up to a multiple of kPairLanes.
+inline void write_row(Row row, const float* from, int64_t count) {
+  write_pairs(row, count, [=](int64_t i) { return load_halves(from + i); });
 }
 
 // Bit for bit between equal dtypes.
