@@ -386,7 +386,7 @@ def test_doctor_needs_only_the_config(folders, tmp_path, capsys):
         ("3", "2"),
     ]
     growth = cache_bytes(packed()[0], 64) - cache_bytes(packed()[0], 32)
-    assert f"{growth / 32:.1f} B of cache a token" in report
+    assert f" {growth / 32:g} B of cache a token" in report
 
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     assert cli.main(["doctor", "--model", str(tmp_path)]) == 1
