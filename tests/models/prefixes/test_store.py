@@ -96,7 +96,15 @@ def test_generate_refuses_the_cache_of_another_prompt():
     for wrong in (other, prompt[:, :10]):
         with pytest.raises(ValueError, match="do not continue the 19 tokens"):
             model.generate(wrong, max_new_tokens=2, **{CACHE_KEYWORD: cache})
-    # The cache is the caller's to fill again.
+
+
+def test_the_caller_may_empty_the_cache_and_fill_it_again():
+    model, other = patched(), ids(1, 20, seed=2)
+    stocks = stock()(other, use_cache=True)[CACHE_KEYWORD]
+    stocks.reset()
+    if stocks.get_seq_length():
+        pytest.skip("in this transformers, reset() zeroes a cache and keeps its length")
+    cache = PrefixCache(model).prefill(ids(1, 20))
     cache.reset()
     model(other[:, :-1], **{CACHE_KEYWORD: cache})
     resumed = model.generate(other, max_new_tokens=2, **{CACHE_KEYWORD: cache})
