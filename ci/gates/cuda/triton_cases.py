@@ -16,7 +16,7 @@ def _products(format: str) -> list[Case]:
     """Each tile that `tile_for` gives on a chip of 108 to 148 multiprocessors, with ragged ends."""
     wide = Linear(format, BF16, 900, 288, 1201)
     sliced = Linear(format, BF16, 11, 4640, 48)
-    gated = replace(wide, outputs=600)
+    gated = replace(wide, outputs=1200)
     experts = Grouped(format, BF16, 500, 288, 288, 26, 6)
     layers = {
         "128-tokens": wide,

@@ -63,9 +63,10 @@ def linear(plan: Plan, args: Any) -> None:
         own: _Arguments = {"weight": weight, "scale": scale, "out": plan.tensor(f"out{end}")}
         if plan.has(f"bias{end}"):
             own["bias"] = plan.tensor(f"bias{end}")
-        rows = weight.shape[0] * (2 if args.is_gated else 1)
-        product = Product(is_fp4, x.dtype, scale.dtype, tokens, inputs, rows)
+        product = Product(is_fp4, x.dtype, scale.dtype, tokens, inputs, weight.shape[0])
+        # The tile sets the order of the sums, which gating must not change.
         tile = tile_for(product, plan.chip)
+        product = replace(product, rows=product.rows * (2 if args.is_gated else 1))
         _multiply(plan, product, tile, blocks_in(tokens, tile.tokens), shared | own)
 
 
