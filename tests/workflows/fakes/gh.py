@@ -14,8 +14,9 @@ FLAGS = {
     "create": ("--draft", "--prerelease", "--verify-tag", "--title", "--notes-file"),
     "edit": ("--draft", "--prerelease", "--notes-file"),
     "upload": ("--clobber",),
-    "download": ("--pattern", "--dir"),
+    "download": ("--pattern", "--dir", "--repo", "--clobber"),
 }
+SWITCHES = ("--clobber", "--draft", "--exclude-drafts", "--prerelease", "--verify-tag")
 
 
 class Releases:
@@ -71,18 +72,22 @@ class Releases:
             if self.cut_off.exists():
                 sys.exit("HTTP 502")
 
-    def download(self, options, tag):
+    def download(self, options, tag=None):
+        if options.repo:
+            # Another project's newest release, which only a faked session would read.
+            return
         shutil.copy(self.folder / tag / options.pattern, options.dir)
 
 
 def main(noun, verb, *arguments):
-    assert noun == "release" and os.environ["GH_TOKEN"] and os.environ["GH_REPO"]
+    assert noun == "release" and os.environ["GH_TOKEN"]
+    assert "--repo" in arguments or os.environ["GH_REPO"]
     parser = argparse.ArgumentParser(allow_abbrev=False)
     parser.add_argument("words", nargs="*")
     for flag in FLAGS[verb]:
         parser.add_argument(flag)
     # A switch may stand alone.
-    spelled = [f"{a}=true" if a in FLAGS[verb] else a for a in arguments if a != "--"]
+    spelled = [f"{a}=true" if a in SWITCHES else a for a in arguments if a != "--"]
     options = parser.parse_intermixed_args(spelled)
     getattr(Releases(Path(os.environ["WORLD"])), verb)(options, *options.words)
 
