@@ -11,6 +11,9 @@ from ci.gates.accuracy import run_cases
 from ci.gates.cases import all_cases
 from ci.gates.targets import Target
 
+#: Its operator has flags, in which to plant a fault.
+CONVOLUTION = [case for case in all_cases() if case.name == "conv/bf16-to-bf16"]
+
 
 def affordable(case):
     # The relay copies a tensor's whole extent, which is 4 GiB in the far layouts.
@@ -47,7 +50,7 @@ def test_case(case, targets):
 
 def test_an_error_comes_back_from_the_arm_library(command):
     with relayed(command, "avx2") as backend:
-        (result,) = run_cases(all_cases()[:1], [Target("cpu:avx2", backend, torch.device("cpu"))])
+        (result,) = run_cases(CONVOLUTION, [Target("cpu:avx2", backend, torch.device("cpu"))])
     assert result.status == "failed" and "neon portable" in result.detail
 
 
@@ -57,5 +60,5 @@ def test_a_wrong_result_is_caught(command, monkeypatch):
         monkeypatch.setattr(
             backend, "run", lambda e, args, d: (setattr(args, "flags", 1), run(e, args, d))
         )
-        (result,) = run_cases(all_cases()[:1], [Target("cpu:neon", backend, torch.device("cpu"))])
+        (result,) = run_cases(CONVOLUTION, [Target("cpu:neon", backend, torch.device("cpu"))])
     assert result.status == "failed" and "times the tolerance" in result.detail
